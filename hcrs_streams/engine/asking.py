@@ -5,17 +5,20 @@ from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager
 from functools import cached_property
 
+import numpy as np
+
 from hcrs_streams.engine.gate import Gate
 from hcrs_streams.engine.lines import PATIENT as PATIENT_LINE
 from hcrs_streams.engine.lines import URGENT
 from hcrs_streams.engine.round import Round
 from hcrs_streams.engine.state import State
 from hcrs_streams.events.codec import Spec
-from hcrs_streams.events.models import CPU
+from hcrs_streams.events.models import CPU, STORAGE
 from hcrs_streams.events.quantities import MICRO, MILLI
 from hcrs_streams.events.reasons import Rule
 from hcrs_streams.policy import checks
 from hcrs_streams.policy.hosts import OWNED
+from hcrs_streams.solver import tuning
 from hcrs_streams.solver.layout import OWNED_ONLY, PATIENT, UNAPPROVED, Array, Problem
 from hcrs_streams.solver.solver import Solver
 
@@ -75,6 +78,8 @@ class Asker:
         specs = [state.queue.head(line).spec for line in lines]
         problem = self.solver.pose(state.now_ms, state.outlook, specs, counts)
         is_advisory = "purchases" in state.world.policy.advisory
+        if state.movable_running and "moves" not in state.world.policy.advisory:
+            self._shorten_stays(problem, specs)
         for row, line in enumerate(lines):
             if is_advisory and line != self._approved:
                 problem.classes[row]["renting"] = UNAPPROVED
@@ -92,6 +97,13 @@ class Asker:
         if rows := [row for row, line in enumerate(lines) if URGENT in line]:
             problem = self.solver.as_last_resort(problem, "spot", rows)
         return specs, problem
+
+    def _shorten_stays(self, problem: Problem, specs: list[Spec]) -> None:
+        """Work that is cheap to move is placed for the near future alone."""
+        rows = [n for n, s in enumerate(specs) if s.terms.movable and not (s.terms.gang or s.need[STORAGE])]
+        if rows and self.state.world.policy.rebalance.max_moving:
+            hours = problem.classes["hours"]
+            hours[rows] = np.minimum(hours[rows], tuning.STAY_HOURS)
 
     def takes_buffer(self, cpu: int) -> bool:
         """Whether so much work would leave less owned room than spot is expected to lose within the hour."""

@@ -81,6 +81,7 @@ class Leases(Roster):
         if is_move := workload.host is not None:
             self._leave(workload)
             workload.moved_ms, workload.is_pinned = now_ms, decision["cause"] == Cause.SLA
+            workload.moves += 1
         else:
             self.queue.remove(workload)
             if workload.booked:
@@ -117,6 +118,8 @@ class Leases(Roster):
         self._charge(old, -1)
         self.occupy(old, old.host, -1)
         old.twin.twin = None
+        if host := old.twin.host:
+            self.world.touched_hosts[host.name] = host
         del self.leaving[old.allocation or ""]
 
     def _fall_back(self, workload: Workload, old: Workload) -> None:

@@ -4,8 +4,18 @@ from hcrs_streams.engine.round import Round
 from hcrs_streams.engine.state import State
 from hcrs_streams.events.reasons import Released
 from hcrs_streams.policy.hosts import NEVER_MS, Workload
+from hcrs_streams.policy.world import World
 
 HANDOVER_MS = 60_000
+# How long an instance is taken to boot, where launches are real and the policy does not say.
+BOOT_MS = 120_000
+
+
+def overlap_ms(world: World) -> int:
+    """How long both copies are expected to be paid for."""
+    policy = world.policy
+    boot_ms = policy.warm.boot_time if policy.warm else BOOT_MS * world.hears_instances
+    return max(HANDOVER_MS, boot_ms) + policy.rebalance.warm_up
 
 
 def _has_arrived(state: State, old: Workload) -> bool:

@@ -1,32 +1,36 @@
 """Moves `movable` work: where that pays after the cost of the move, or where its latency demands it."""
 
 import random
-from collections.abc import Iterable
-from operator import attrgetter
+from collections.abc import Collection, Iterator
+from dataclasses import replace
+from itertools import islice
 
 from hcrs_streams.engine import advice
-from hcrs_streams.engine.asking import Asker
-from hcrs_streams.engine.exchange import Exchange
+from hcrs_streams.engine.asking import Allowances, Asker
 from hcrs_streams.engine.move_plans import Plan, Planner
+from hcrs_streams.engine.moves import overlap_ms
 from hcrs_streams.engine.reports import MOST_REFUSALS
 from hcrs_streams.engine.round import Round
 from hcrs_streams.engine.service_levels import is_breaching
-from hcrs_streams.events.models import CPU, GPU, STORAGE
-from hcrs_streams.events.quantities import HOUR_MS, MICRO
-from hcrs_streams.events.reasons import Cause, Rule
-from hcrs_streams.policy import checks, prices
+from hcrs_streams.events.quantities import HOUR_MS
+from hcrs_streams.events.reasons import Cause
+from hcrs_streams.policy import checks
 from hcrs_streams.policy.hosts import NEVER_MS, REGION, Family, Host, Workload
+from hcrs_streams.solver.rearrange import Brief, rearrange
 
-# Each analysis weighs so many nodes, takes work from so many instances, and tries to empty so many of those.
-NODES, INSTANCES, TRIES = 24, 1000, 8
-# Work that has never moved may do so this soon, since it was placed in a hurry.
-FIRST_STAY_MS = 120_000
-# How many other hosts are emptied together with one, and how much work that may come to.
-COMPANY, MOST_WORK = (0, 1, 3, 7, 15), 64
-# How often they are drawn from its own family first.
-ALIKE = 0.7
+# One look weighs so many workloads with their hosts, and so many other nodes and other instances.
+MOVERS, OTHERS = 300, 150
 
-_by_serial = attrgetter("serial")
+
+def _told(round_: Round) -> set[str]:
+    """The allocations that open recommendations would move, and as `@serial` the hosts that they would go to."""
+    return {word for subject in advice.open_subjects(round_, "moves") for word in subject.split()}
+
+
+def _will_hold(host: Host, need: list[int]) -> bool:
+    """Whether it has that much free, or might once its handovers have ended."""
+    has_room = all(n <= size - used for n, size, used in zip(need, host.capacity, host.used, strict=False))
+    return has_room or any(workload.is_leaving for workload in host.work.values())
 
 
 class Rebalancer:
@@ -42,41 +46,100 @@ class Rebalancer:
             return
         for workload in round_.breaching:
             self._relieve(round_, workload)
-        if round_.has_reached(rules.every):
-            rng = random.Random(round_.now_ms)
-            self._exchange(
-                round_, {*round_.vacated, *self._draw(rng, NODES, rented=False)}, rng, may_evict=True
-            )
-            self._consolidate(round_, rng)
-        elif round_.vacated:
-            self._exchange(round_, round_.vacated, random.Random(round_.now_ms), may_evict=False)
+        is_due = round_.has_reached(rules.every)
+        vacated = {host for host in round_.vacated if host.work or host.rented_ms is None}
+        if is_due or vacated:
+            # Between looks, only the room that handovers have left is given away.
+            for plan in self._plans(replace(self._look(round_, vacated), effort=1 if is_due else 0.1)):
+                if is_due or not vacated.isdisjoint(plan.change.places):
+                    self._propose(round_, plan)
 
     def _may_move(self, workload: Workload) -> bool:
-        rules, host = self.world.policy.rebalance, workload.host
-        stay_ms = rules.minimum_stay if workload.moved_ms else min(rules.minimum_stay, FIRST_STAY_MS)
+        if not (workload.host and checks.is_movable(workload)):
+            return False
+        rules, now_ms = self.world.policy.rebalance, self.state.now_ms
+        # What made a move fail is given time to pass.
+        stay_ms = max(rules.minimum_stay, rules.start_timeout * workload.refusals) if workload.moved_ms else 0
         return bool(
-            host
-            and checks.is_movable(workload)
-            and self.state.now_ms - workload.placed_ms >= stay_ms
-            and (workload.expires_ms or NEVER_MS) - self.state.now_ms > 2 * self.planner.overlap_ms
+            now_ms - workload.placed_ms >= max(1, stay_ms)
             and workload.refusals < MOST_REFUSALS
+            and (workload.expires_ms or NEVER_MS) - now_ms > 2 * overlap_ms(self.world)
             # Without its agent's word that it has started, no handover could wait for that word again.
-            and (workload.started_ms or workload.run is None or not host.beating)
+            and (workload.started_ms or workload.run is None or not workload.host.beating)
         )
 
-    def _saving_work(self, host: Host) -> list[Workload]:
-        """Work that others are near stays, since they would be left behind."""
-        followed = self.state.followers
-        free = (w for w in host.work.values() if self._may_move(w) and not w.is_pinned)
-        return [w for w in free if not followed or w.name not in followed]
+    # What a look takes in
 
-    def _draw(self, rng: random.Random, count: int, rented: bool) -> list[Host]:
-        """Hosts where work has lately come or gone are the likeliest."""
+    def _draw(self, first: Collection[Host]) -> list[Host]:
+        """Ready nodes, and instances in use. Those where work has lately come or gone tend to be first."""
+        now_ms = self.state.now_ms
+        rng = random.Random(now_ms)
         hosts = [
-            h for h in self.state.hosts.values() if (h.rented_ms is not None) == rented and h.state == "ready"
+            host
+            for host in self.state.hosts.values()
+            if host.state == "ready"
+            and (host.rented_ms is None or not all(w.is_leaving for w in host.work.values()))
         ]
-        hosts.sort(key=lambda h: rng.random() * (0.1 + (self.state.now_ms - h.changed_ms) / HOUR_MS))
-        return hosts[:count]
+        quiet_hours = {host: min(4, (now_ms - host.changed_ms) / HOUR_MS) for host in hosts}
+        hosts.sort(key=lambda host: (host not in first) * rng.random() * (0.1 + quiet_hours[host]))
+        return hosts
+
+    def _look(self, round_: Round, first: Collection[Host]) -> Brief:
+        hosts, followed = self._draw(first), self.state.followers
+        told = _told(round_)
+        # Work that others are near stays, since they would be left behind.
+        free = (
+            w
+            for host in hosts
+            for w in host.work.values()
+            if w.spec.terms.movable
+            and self._may_move(w)
+            and not (w.is_pinned or w.allocation in told or (followed and w.name in followed))
+        )
+        # Nothing is sent where a recommendation would take work away, or has promised the room.
+        closed = {h for h in hosts if told and any(w.allocation in told for w in h.work.values())}
+        closed |= {h for h in self.state.hosts.values() if f"@{h.serial}" in told} if told else set()
+        brief = self._brief(list(self._admitted(free)), hosts)
+        return replace(brief, closed={*brief.closed, *closed})
+
+    def _admitted(self, work: Iterator[Workload]) -> Iterator[Workload]:
+        """As much as could all move at once. The solver counts no quota, spread or site's resource."""
+        allowances, taken, count = Allowances(self.state), set[object](), 0
+        for workload in work:
+            spec = workload.spec
+            shared: set[object] = {workload.job} if workload.job and spec.terms.spread else set()
+            if spec.named:
+                shared |= spec.named.keys() & self.world.site_resources
+            if taken.isdisjoint(shared) and allowances.take(spec, 1)[0]:
+                taken |= shared
+                yield workload
+                if (count := count + 1) == MOVERS:
+                    return
+
+    def _brief(self, work: list[Workload], drawn: list[Host]) -> Brief:
+        state, policy = self.state, self.world.policy
+        homes = dict.fromkeys(workload.host for workload in work if workload.host)
+        least = [min(needs) for needs in zip(*(workload.spec.need for workload in work), strict=True)]
+        hosts = []
+        # Work may wait for room on a node rather than on an instance, and among equals the lot decides.
+        for is_rented in (False, True):
+            others = (h for h in drawn if (h.rented_ms is not None) == is_rented and h not in homes)
+            roomy = (h for h in others if _will_hold(h, least))
+            some = [*(h for h in homes if (h.rented_ms is not None) == is_rented), *islice(roomy, OTHERS)]
+            hosts += random.Random(state.now_ms).sample(some, len(some))
+        most = policy.rebalance.max_moving - len(state.leaving)
+        # A change that has two steps pays only with the second, which nobody could approve beforehand.
+        at_once = not {"moves", "purchases"}.isdisjoint(policy.advisory)
+        held = {name for hold in state.holds for name in hold["hosts"]}
+        closed = {host for host in hosts if host.booked or host.name in held}
+        return Brief(
+            state.now_ms, state.outlook, hosts, work, overlap_ms(self.world), most, closed, at_once=at_once
+        )
+
+    def _plans(self, brief: Brief) -> Iterator[Plan]:
+        """Each is checked when its turn comes, against what the earlier ones have left."""
+        if brief.work and brief.most_moved > 0:
+            yield from filter(None, map(self.planner.plan, rearrange(self.asker.solver, brief)))
 
     # The SLA rule
 
@@ -91,141 +154,48 @@ class Rebalancer:
             return float("inf") if known is None else known
 
         now_us = rtt_us(workload.host.family)
-        plan = self.planner.plan([workload], lambda family: None if rtt_us(family) < now_us else Rule.LATENCY)
-        plan = plan or self.planner.plan([workload], lambda f: None if rtt_us(f) <= now_us else Rule.LATENCY)
-        if plan:
-            self._propose(round_, plan, Cause.SLA, is_approved)
-
-    # Owned capacity
-
-    def _exchange(self, round_: Round, nodes: Iterable[Host], rng: random.Random, may_evict: bool) -> None:
-        nodes = sorted((node for node in nodes if node.state == "ready"), key=_by_serial)
-        hosts = sorted(self._draw(rng, INSTANCES, rented=True), key=_by_serial) if nodes else []
-        if not (rented := [workload for host in hosts for workload in self._saving_work(host)]):
-            return
-        self.asker.solver.sync(round_.now_ms, self.state.outlook)
-        exchange = Exchange(self.asker, rented, self.planner.overlap_ms)
-        # An exchange pays only with its second half, which nobody could approve beforehand.
-        may_evict &= not {"moves", "purchases"} & set(self.world.policy.advisory)
-        held = {name for hold in self.state.holds for name in hold["hosts"]}
-        offered = {subject.partition(" @")[2] for subject in advice.open_subjects(round_, "moves")}
-        for node in nodes:
-            if node.booked or node.name in held or node.name in offered:
-                continue
-            is_settled = may_evict and not any(w.is_leaving for w in node.work.values())
-            leaving, coming = exchange.best_for(
-                node, [w for w in self._saving_work(node) if is_settled and not w.spec.need[STORAGE]]
-            )
-            if not leaving:
-                for workload in coming:
-                    if plan := self._arrival(node, [workload]):
-                        self._propose(round_, plan, Cause.OWNED)
-            # Room that was made in vain would go back to those that left it, again and again.
-            elif self._arrival(node.without(leaving), coming) and (plan := self.planner.plan(leaving)):
-                self._propose(round_, plan, Cause.EXCHANGE)
-
-    def _arrival(self, node: Host, work: list[Workload]) -> Plan | None:
-        """The exchange weighs sizes and rents alone. A rule, a volume to copy or the buffer may stand against it."""
-        plan = self.planner.onto(node, work)
-        is_heavy = any(workload.spec.need[STORAGE] for workload in work) and plan.gain <= 0
-        cpu = sum(workload.spec.need[CPU] for workload in work)
-        may_come = self.planner.is_allowed(plan) and not (is_heavy or self.asker.takes_buffer(cpu))
-        return plan if may_come else None
-
-    # Consolidation, and cheaper regions
-
-    def _consolidate(self, round_: Round, rng: random.Random) -> None:
-        hosts = sorted(self._draw(rng, INSTANCES, rented=True), key=_by_serial)
-        work = {host: some for host in hosts if (some := self._saving_work(host))}
-        hosts = sorted(work, key=lambda host: rng.random() / self._promise(host, work[host]))
-        parts: list[Plan] = []
-        for first in hosts[:TRIES]:
-            akin = [host for host in hosts if host is not first and self._could_join(first, host)]
-            if rng.random() < ALIKE:
-                akin.sort(key=lambda host: host.family != first.family)
-            for size in sorted({min(size, len(akin)) for size in COMPANY}):
-                some = [w for host in (first, *rng.sample(akin[: 2 * size + 4], size)) for w in work[host]]
-                if (size < 2 or len(some) <= MOST_WORK) and (plan := self.planner.plan(some)):
-                    parts += filter(self._pays, self.planner.parts(plan))
-        emptied: set[Host] = set()
-        filled: set[Host] = set()
-        for part in sorted(parts, key=lambda part: -part.gain / len(part.work) ** 0.5):
-            sources = part.sources
-            is_current = emptied.isdisjoint([*sources, *part.places]) and filled.isdisjoint(sources)
-            is_settled = not any(w.is_leaving for host in part.places for w in host.work.values())
-            if is_current and is_settled and self._propose(round_, part, part.cause):
-                emptied.update(sources)
-                filled.update(part.places)
-
-    def _could_join(self, host: Host, other: Host) -> bool:
-        spec = next(iter(host.work.values())).spec
-        return (
-            bool(host.capacity[GPU]) == bool(other.capacity[GPU])
-            and not checks.family_refusal(self.world, spec, other.family)
-            and checks.may_share(self.world, spec.tenant, other.tenants)
-        )
-
-    def _promise(self, host: Host, movable: list[Workload]) -> float:
-        """A rough guess at what moving would save. Even a full host may have a cheaper like by now."""
-        egress = sum(prices.egress_rate(self.world, w.spec, host.family[REGION]) for w in movable)
-        fill = max(used / size for used, size in zip(host.used, host.capacity, strict=True) if size)
-        idle = (1.2 - fill) * (1 if len(movable) == len(host.work) else 0.2)
-        return 1 + (host.price * idle + 0.2 * egress) / (
-            1 + 2 * (self.state.now_ms - host.changed_ms) / HOUR_MS
-        )
-
-    def _pays(self, plan: Plan) -> bool:
-        return plan.gain > plan.staying * self.world.policy.rebalance.min_saving_percent / MICRO
+        brief = replace(self._brief([workload], self._draw(())), at_once=True, must_leave=True)
+        for is_barred in (lambda family: rtt_us(family) >= now_us, lambda family: rtt_us(family) > now_us):
+            for plan in self._plans(replace(brief, is_barred=is_barred)):
+                self._propose(round_, plan, Cause.SLA, is_approved)
+                return
 
     # Acting
 
-    def _propose(self, round_: Round, plan: Plan, cause: Cause, is_approved: bool = False) -> bool:
-        """Carry it out or, in advisory mode, recommend it. Returns whether it was either."""
-        policy, work = self.world.policy, plan.work
-        if len(self.state.leaving) + len(work) > policy.rebalance.max_moving or not self.planner.is_allowed(
-            plan
-        ):
-            return False
-        if not is_approved and (
-            "moves" in policy.advisory or ("purchases" in policy.advisory and plan.rents)
-        ):
-            self._recommend(round_, plan, cause)
-            return True
-        gate = self.asker.gate
-        for place, placed in plan.places.items():
-            host = place if place.name else gate.provision(round_, place)
-            for workload, gpus in placed:
-                gate.start(round_, workload, host, gpus, cause=cause)
-        return True
+    def _propose(
+        self, round_: Round, plan: Plan, cause: Cause | None = None, is_approved: bool = False
+    ) -> None:
+        """Carry it out or, in advisory mode, recommend it."""
+        advisory, gate = self.world.policy.advisory, self.asker.gate
+        moves = [
+            (w, to, gpus, cause or plan.cause(w, to))
+            for to, placed in plan.places.items()
+            for w, gpus in placed
+        ]
+        if not is_approved and ("moves" in advisory or ("purchases" in advisory and plan.rents)):
+            self._recommend(round_, plan, moves[0][3])
+            return
+        hosts = {place: place if place.name else gate.provision(round_, place) for place in plan.places}
+        for workload, place, gpus, why in moves:
+            gate.start(round_, workload, hosts[place], gpus, cause=why)
 
     def _recommend(self, round_: Round, plan: Plan, cause: Cause) -> None:
-        allocations, (first, *others) = [workload.allocation or "" for workload in plan.work], plan.work
-        told = {
-            word: each["saving_per_hour"] * MICRO
-            for each in self.state.recommendations.values()
-            if each["action"] == "moves"
-            for word in each["subject"].split()
-        }
-        # Its host may be one that a better recommendation would empty.
-        rivals = (told.get(w.allocation, 0) for host in plan.places for w in host.work.values())
-        if told.keys().isdisjoint(allocations) and max(rivals, default=0) <= max(0, plan.saving_per_hour):
-            what = first.name + f" and {len(others)} more" * bool(others)
-            places = (
-                host.name or f"a new {host.offer_key[2]} in {host.offer_key[0]}" for host in plan.places
-            )
-            message = f"move {what} to {', '.join(places)}"[:300] + f" ({cause.replace('_', ' ')})"
-            node = [f"@{next(iter(plan.places)).name}"] * (cause is Cause.OWNED and not others)
-            advice.recommend(
-                round_, "moves", " ".join([cause, *allocations, *node]), message, plan.saving_per_hour
-            )
+        first, *others = work = plan.work
+        if first.allocation in _told(round_):
+            return
+        what = first.name + f" and {len(others)} more" * bool(others)
+        places = (host.name or f"a new {host.offer_key[2]} in {host.offer_key[0]}" for host in plan.places)
+        message = f"move {what} to {', '.join(places)}"[:300] + f" ({cause.replace('_', ' ')})"
+        words = [cause, *(w.allocation or "" for w in work), *(f"@{h.serial}" for h in plan.places if h.name)]
+        advice.recommend(round_, "moves", " ".join(words), message, self.planner.saving_per_hour(plan))
 
     def approved(self, round_: Round, subject: str) -> None:
-        words, _, node = subject.partition(" @")
-        cause, *allocations = words.split()
-        work = [w for name in allocations if (w := self.state.allocated(name)) and self._may_move(w)]
+        cause, *words = subject.split()
+        work = [w for word in words if (w := self.state.allocated(word)) and self._may_move(w)]
+        work = [w for w in self._admitted(iter(work)) if w.host and w.host.state == "ready"]
         if work and cause == Cause.SLA:
             self._relieve(round_, work[0], is_approved=True)
         elif work:
-            plan = self.planner.onto(self.state.hosts[node], work) if node else self.planner.plan(work)
-            if plan and plan.gain > 0:
-                self._propose(round_, plan, Cause(cause), is_approved=True)
+            promised = [host for host in self.state.hosts.values() if f"@{host.serial}" in words]
+            for plan in self._plans(self._brief(work, self._draw(promised))):
+                self._propose(round_, plan, is_approved=True)

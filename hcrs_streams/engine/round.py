@@ -128,8 +128,11 @@ class Round:
         if twin:
             fields["replaced_by" if workload.is_leaving else "resumes"] = twin.allocation
         self.decide("release", {**fields, "reason": str(reason), **(more or {})}, request_id, workload)
-        if host.rented_ms is None and workload.is_leaving:
+        if workload.is_leaving:
             self.vacated[host] = None
+            if twin and twin.host:
+                # It could not be evicted from its new host while it moved.
+                self.roomier[twin.host.name] = twin.host
         if twin and not workload.is_leaving:
             self.renew(workload, workload.expires_ms)
         self.roomier[host.name] = host

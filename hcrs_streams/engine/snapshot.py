@@ -23,7 +23,7 @@ from hcrs_streams.policy.hosts import Host, Switching, Workload, family_of
 Row = list[Any]
 # Rows that only guide the solver or sum up costs. A later release may derive them differently.
 _DERIVED = frozenset(
-    {"band", "runtime", "arrival", "outlook", "bill", "changed", "series", "served", "pools", "warm"}
+    {"band", "runtime", "arrival", "outlook", "bill", "changed", "moves", "series", "served", "pools", "warm"}
 )
 # The fields of a workload that most leave unset. Its row names those that are set.
 _RARE = (
@@ -131,6 +131,8 @@ def _adaptation(state: State) -> Iterator[Row]:
     yield from (["pools", row] for row in state.world.pools.rows())
     yield from (["warm", _json(state.warm_classes[row[0]].raw), row] for row in state.warmth.rows())
     yield ["changed", [host.changed_ms for host in state.hosts.values()]]
+    if moves := {key: workload.moves for key, workload in state.workloads.items() if workload.moves}:
+        yield ["moves", moves]
     for name, series in sorted(state.levels.items()):
         series.accrue(state.now_ms)
         forecast = state.levels.forecasts.get(name)
@@ -249,6 +251,9 @@ def _load_adaptation(state: State, kind: str, row: Row) -> None:
         case "changed":
             for host, changed_ms in zip(state.hosts.values(), row[0], strict=True):
                 host.changed_ms = changed_ms
+        case "moves":
+            for key, moves in row[0].items():
+                state.workloads[key].moves = moves
         case "series":
             state.levels[row[0]] = Series(0, row[1], list(map(int, row[2])))
             if row[3]:

@@ -47,9 +47,9 @@ class OsBalance(Model):
 class Rebalancing(Model):
     """When `movable` work is moved."""
 
-    every: Period = 5 * MINUTE_MS
+    every: Period = MINUTE_MS
     max_moving: f.Count = Field(100, description="Workloads in handover at once; 0 moves nothing")
-    minimum_stay: f.Duration = 10 * MINUTE_MS
+    minimum_stay: f.Duration = 2 * MINUTE_MS
     warm_up: f.Duration = Field(
         0, le=q.HOUR_MS, description="How long past the 60 s handover both copies must run"
     )

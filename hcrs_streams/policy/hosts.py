@@ -98,6 +98,7 @@ class Workload:
     # Its latest reports: the time, the requests, and those of them that were too slow.
     window: tuple[tuple[int, int, int], ...] = ()
     moved_ms: int = 0
+    moves: int = 0
     # It was moved for its latency, so no saving moves it again.
     is_pinned: bool = False
     # During a move its former allocation is a copy that `is_leaving`, and each is the other's `twin`.

@@ -49,6 +49,9 @@ class Fleet:
         self._listed: dict[Host, tuple[Family | None, Kind | None]] = {}
         self._described: dict[Host, tuple[object, ...]] = {}
 
+    def idle_kind(self, host: Host) -> Kind | None:
+        return self._listed[host][1]
+
     def make_room(self, planned: int) -> None:
         self.sites = grown(self.sites, len(self.hosts) + planned)
 

@@ -24,6 +24,8 @@ def entry_point(function: F) -> F:
     return cast(F, numba.njit(function, _nrt=False, error_model="numpy", cache=True, nogil=True))
 
 
-def source_digest() -> int:
+def source_digest(*others: str) -> int:
     """Numba's cache watches only an entry point's own file, and what its closure holds."""
-    return zlib.crc32(b"".join(Path(__file__).with_name(name).read_bytes() for name in _KERNEL_FILES))
+    return zlib.crc32(
+        b"".join(Path(__file__).with_name(name).read_bytes() for name in _KERNEL_FILES + others)
+    )

@@ -48,14 +48,14 @@ TERM_NAMES = ("compute", "scarcity", "egress", "storage", "interruption", "laten
 MIN_WIDTH = 12
 
 
-def _dtype(*fields: tuple[Any, ...]) -> np.dtype[Any]:
+def aligned(*fields: tuple[Any, ...]) -> np.dtype[Any]:
     return np.dtype(list(fields), align=True)
 
 
 @cache
 def site_dtype(width: int) -> np.dtype[Any]:
     """A host in use, something that can be started (an offer, or a kind of idle node), or a planned machine."""
-    return _dtype(
+    return aligned(
         ("open", "?"),
         ("attached", "?"),  # Storage is rented as volumes.
         ("metered", "?"),  # It is billed by the second, and not owned or prepaid.
@@ -116,7 +116,7 @@ def site_dtype(width: int) -> np.dtype[Any]:
 @cache
 def class_dtype(width: int) -> np.dtype[Any]:
     """Workloads with equal terms."""
-    return _dtype(
+    return aligned(
         ("need", "f8", width),
         ("profile", "i8"),  # Its row of `Problem.terms`.
         ("devices", "i8"),
@@ -140,10 +140,10 @@ def class_dtype(width: int) -> np.dtype[Any]:
 
 
 # What a profile of terms meets in a family of machines. `rate` is the weighted sum of the rest.
-TERM = _dtype(("rule", "i8"), ("rate", "f8"), ("egress", "f8"), ("latency", "f8"), ("risk", "f8"))
+TERM = aligned(("rule", "i8"), ("rate", "f8"), ("egress", "f8"), ("latency", "f8"), ("risk", "f8"))
 
 # What the survey finds for a class. `value` is the least that it can cost outside scarce capacity.
-SURVEY = _dtype(
+SURVEY = aligned(
     ("hosts", "i8", OUTPRICED + 1),
     ("offers", "i8", OUTPRICED + 1),
     ("ideal", "f8"),
@@ -163,15 +163,15 @@ SURVEY = _dtype(
 )
 
 # One workload. `site` is its row of `Problem.sites`, or -1; `origin` the row of `supply` if that is new.
-JOB = _dtype(*[(name, "i8") for name in ("kind", "site", "origin", "gpus", "licensed", "next")])
+JOB = aligned(*[(name, "i8") for name in ("kind", "site", "origin", "gpus", "licensed", "next")])
 
 # A size of recent work that suits a family; `weight` is its share of all work times what one is worth.
-MIX = _dtype(*[(name, "f8") for name in ("load", "worth", "cpu", "memory", "share", "devices")])
+MIX = aligned(*[(name, "f8") for name in ("load", "worth", "cpu", "memory", "share", "devices")])
 
 # Counts of a family's hosts and offers, and its rows of `Problem.mix`.
-FAMILY = _dtype(*[(name, "i8") for name in ("hosts", "offers", "outpriced", "sold_out")])
+FAMILY = aligned(*[(name, "i8") for name in ("hosts", "offers", "outpriced", "sold_out")])
 
-RUN = _dtype(
+RUN = aligned(
     *[
         (name, "i8")
         for name in ("stamp", "mix_stamp", "hosts", "nearby", "free", "top", "random", "work", "scan")

@@ -55,7 +55,8 @@ def survey_demand(solver: Solver, now_ms: int, former: Json) -> Json:
     dearer = tuning.RENTING_ALONE * (np.where(can_rent, surveys["alone"], 0) - ideal)
     names, pools = _pools(solver, problem)
     rents, placed, suits = share_out(problem, pools, load.running, np.where(can_rent, ideal + dearer, np.inf))
-    shadows = zip(names, tuning.SHADOW * rents, strict=True)
+    movable = _movable(solver)
+    shadows = zip(names, (tuning.SHADOW + (1 - tuning.SHADOW) * movable) * rents, strict=True)
     record: Json = {
         "type": "outlook",
         "time_ms": now_ms,
@@ -66,7 +67,8 @@ def survey_demand(solver: Solver, now_ms: int, former: Json) -> Json:
         return record
     cores, gpus = problem.classes["need"][:, [CPU, GPU]].T / MILLI
     held = load.running * cores
-    turnover_hours = held.sum() / (held / load.hours).sum() * _unmoved(solver) ** 2
+    turnover_hours = held.sum() / (held / load.hours).sum() * (1 - movable) ** 2
+    record |= {"movable": round(movable, 2)} if movable else {}
     record["load"], record["turnover_hours"] = _rounded([held.sum(), turnover_hours])
     # For each class and family: how many workloads would go there, and what one is worth there.
     going = _rented(problem, surveys, load.running - placed.sum(axis=1))
@@ -82,10 +84,10 @@ def survey_demand(solver: Solver, now_ms: int, former: Json) -> Json:
     return record | _demand(solver, problem, going * (worth > 0), worth)
 
 
-def _unmoved(solver: Solver) -> float:
-    """The share of recent work that cannot move. Free room need not wait for arrivals if the rest can fill it."""
+def _movable(solver: Solver) -> float:
+    """The share of recent work that can move. Free room need not wait for arrivals if that can fill it."""
     recent, may_move = solver.history.recent, bool(solver.world.policy.rebalance.max_moving)
-    return 1 - may_move * sum(spec.terms.movable for spec, _ in recent) / (len(recent) + 1)
+    return may_move * sum(spec.terms.movable for spec, _ in recent) / (len(recent) + 1)
 
 
 def _rounded(values: Any) -> list[float]:

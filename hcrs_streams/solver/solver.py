@@ -48,8 +48,6 @@ class Solver:
         weight = self.strategy.latency_weight
         self.tables.masks.latency_weight = policy.objective.latency / MICRO if weight is None else weight
         self._settings = self.strategy.settings()
-        self._rents: dict[str, float] = {}
-        self._rents_basis = (-1, -1)
 
     def looks_ahead(self) -> bool:
         if not self.tables.is_current:
@@ -61,6 +59,11 @@ class Solver:
         outlook = outlook if self.looks_ahead() else _NO_OUTLOOK
         self.tables.sync(now_ms, outlook, self.holds)
         return outlook
+
+    def pose_bare(self, now_ms: int, outlook: Json, specs: Sequence[Spec]) -> Problem:
+        """With nothing to place, and no run times."""
+        self.sync(now_ms, outlook)
+        return self.tables.pose(now_ms, specs, [0] * len(specs), self._settings.copy())
 
     def pose(self, now_ms: int, outlook: Json, specs: Sequence[Spec], counts: Sequence[int]) -> Problem:
         outlook = self.sync(now_ms, outlook)
@@ -76,6 +79,8 @@ class Solver:
         run["scan"] = max(8, HOSTS_WEIGHED // len(specs))
         for name, default in (("load", 1), ("turnover_hours", 0), ("slivers", 0)):
             run[name] = outlook.get(name, default)
+        if "movable" in outlook:
+            run["reuse"] += (1 - run["reuse"]) * outlook["movable"]
         return problem
 
     def solve(self, problem: Problem, idle_ms: int, in_order: bool) -> Solution:
@@ -87,32 +92,13 @@ class Solver:
         )
         return self.strategy.solve(problem)
 
-    def classes(self, specs: Sequence[Spec]) -> Array:
-        return self.tables.masks.classes(specs)
-
-    def rents(self, specs: Sequence[Spec]) -> Array:
-        """What renting for one workload of each class costs an hour; infinite if that might be impossible."""
-        tables = self.tables
-        if (
-            self._rents_basis != (basis := (self.world.version, tables.offers_version))
-            or len(self._rents) > 20_000
-        ):
-            self._rents, self._rents_basis = {}, basis
-        if fresh := list({spec.key: spec for spec in specs if spec.key not in self._rents}.values()):
-            problem = tables.pose(0, fresh, [1] * len(fresh), self._settings.copy())
-            problem.run["hosts"] = 0
-            found = search(problem._replace(sites=tables.fleet.sites[-2:].copy()), placing=False).surveys
-            rents = np.where(found["choices"] < 0, found["alone"], np.inf)
-            self._rents.update(zip((spec.key for spec in fresh), rents.tolist(), strict=True))
-        return np.array([self._rents[spec.key] for spec in specs])
-
     def open_families(self, problem: Problem) -> list[Family]:
         """Those that the fixed rules leave the first class, and that have a host or an offer."""
         counts = problem.families["hosts"] + problem.families["offers"]
         is_open = (problem.terms[problem.classes["profile"][0]]["rule"] == 0) & (counts > 0)
         return sorted(family for family, number in self.tables.masks.families.items() if is_open[number])
 
-    def narrowed(self, problem: Problem, refusal: Callable[[Family], Rule | None]) -> Problem:
+    def _narrowed(self, problem: Problem, refusal: Callable[[Family], Rule | None]) -> Problem:
         """A problem of one class, with further families closed."""
         numbers, terms = self.tables.masks.families, problem.terms[problem.classes["profile"]]
         for family in self.open_families(problem):
@@ -160,7 +146,7 @@ class Solver:
         replicas: Mapping[Host, int],
     ) -> Solution:
         """Place one class under further rules: some families are closed, and each host takes only so many."""
-        problem = self.narrowed(problem, refusal)
+        problem = self._narrowed(problem, refusal)
         problem.classes["per_site"] = per_host
         problem.run["most_work"] = problem.run["least_work"]
         rows = [self.tables.fleet.rows[host] for host in replicas]

@@ -39,7 +39,7 @@ class Tables:
         self._outlook: Json | None = None
         self._mix = np.zeros(0, MIX)
         self._demand = np.zeros((0, 0, 3), np.int64)
-        self._stamp = self._mix_stamp = self.offers_version = 0
+        self._stamp = self._mix_stamp = 0
         world.changed_hosts(_READER)
         world.touched_offers = dict.fromkeys(world.offers)
         self.fleet.update(world.hosts.values())
@@ -101,7 +101,6 @@ class Tables:
     def _list_offers(self) -> None:
         world, self.offer_keys, self.limited = self.world, [], {}
         shelves = sorted(self.catalog.shelves.items())
-        self.offers_version += 1
         for family, shelf in shelves:
             for row, key in enumerate(shelf.keys[: shelf.limited], len(self.offer_keys)):
                 self.limited[row] = (family, prices.quote(world, world.offers[key].event).capacity)
@@ -127,6 +126,14 @@ class Tables:
         counted, first_pool = [*range(len(nodes)), *limited], 1 + len(self.world.policy.pricing.commitments)
         self.supply["pool"][counted, LIMIT] = first_pool + np.arange(len(counted))
         self.supply["draw"][counted, LIMIT] = 1
+
+    def sites_of(self, hosts: list[Host]) -> Array:
+        """A copy of these ready hosts' rows. An idle node has the row of its kind."""
+        fleet, kinds = self.fleet, {kind: row for row, kind in enumerate(self.kinds)}
+        idle = {n: kinds[kind] for n, host in enumerate(hosts) if (kind := fleet.idle_kind(host))}
+        sites = fleet.sites.take([fleet.rows[host] for host in hosts])
+        sites[list(idle)] = self.supply[list(idle.values())]
+        return sites
 
     def _pools(self) -> tuple[Array, Array]:
         world, families = self.world, self._families.copy() if self.limited else self._families

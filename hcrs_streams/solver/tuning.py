@@ -64,3 +64,23 @@ SIZES_KEPT = 64
 
 # Dollars an hour on owned nodes, while their room is kept for work that spot is about to lose.
 LAST_RESORT = 1000.0
+
+# Moves
+
+# A move has to pay within this time. Beyond it, other arrivals and moves will have changed the hosts.
+HORIZON_MS = 3_600_000
+# Movable work is placed as if it ran this long at most.
+STAY_HOURS = 0.6
+# A host is free for movable work if other work is expected to keep it this long.
+KEPT_MS = 600_000
+# A move also has to save this many times its handover over the work's expected rest, which may be far shorter.
+HASTE = 2.0
+# Each move's toll: this part of a typical workload's rent, and this many dollars an hour.
+TOLL, FLAT_TOLL = 0.05, 0.005
+# The toll halves once hosts are this long unchanged, and grows by this part for work that moves once an hour.
+SETTLED_MS, WEARINESS = 4 * 3_600_000, 0.35
+# A free GPU is worth this many times what one arrival would draw from it, up to this part of its rent.
+HOLE_USES, HOLE_PART = 1.7, 0.8
+# The first temperature, as a part of a workload's rent.
+MOVING_HEAT = 0.03
+WORK_PER_MOVER, MOST_MOVING_WORK = 4000, 450_000

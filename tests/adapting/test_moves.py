@@ -33,7 +33,7 @@ def begin_move(s, *reports, **fields):
     """A workload on a dear instance, which is being moved to a cheap one at second 600."""
     old = s.at(1, offer("dear", 1.0), movable("web", **fields)).one("allocation")
     s.at(2, *(report(old) for report in reports))
-    s.at(400, offer("cheap", 0.4))
+    s.at(590, offer("cheap", 0.4))
     new = s.at(600).one("allocation")
     s.reload()
     return old, new
@@ -111,6 +111,13 @@ def test_a_policy_that_forbids_both_places_evicts_both(s):
     assert made.one("pending")["reason"] == "provider"
 
 
+def test_work_can_be_evicted_from_its_new_host_as_soon_as_it_has_arrived(s):
+    s.at(1, offer("m", 1.0), movable("web"))
+    s.at(2, node("n1", labels={"rack": "a"}))
+    s.at(70, manifest("urgent", 8, priority=10, node_selector={"rack": "a"}))
+    assert s.at(120).hosts()["urgent"] == "n1"
+
+
 def test_half_empty_instances_are_consolidated(s):
     s.at(1, offer("m", 1.0), *(movable(f"a{n}", 4) for n in range(2)))
     s.at(2, *(movable(f"b{n}", 4) for n in range(2)))
@@ -151,7 +158,7 @@ def test_no_room_is_made_for_work_that_could_not_take_it(s):
 
 
 def test_work_stays_after_three_moves_that_failed(s):
-    s.at(1, offer("dear", 1.0), movable("web"))
+    s.at(1, policy(rebalance={"every": "5m"}), offer("dear", 1.0), movable("web"))
     s.at(2, offer("cheap", 0.1))
     for hour in range(5):
         for rented in s.at(hour * HOUR + 310).of("provision"):
@@ -193,7 +200,7 @@ def test_the_disruption_budget_and_quotas_bound_moves(s):
     rules = policy(rebalance={"max_moving": 2}, tenants={"full": {"quota": {"cpu": 8}}})
     s.at(1, rules, offer("dear", 1.0), movable("w", tenant="full"), *(movable(f"w{n}") for n in range(5)))
     s.at(2, offer("cheap", 0.1))
-    assert [len(moves(s.at(300 * n))) for n in (1, 2, 3, 4)] == [2, 2, 1, 0]
+    assert [len(moves(s.at(MINUTE * n))) for n in (1, 2, 3, 4)] == [2, 2, 1, 0]
 
 
 def served(slow, fast=950):

@@ -44,7 +44,7 @@ def ask(tmp_path):
 def moving():
     s = Scheduler(snapshot_after=1)
     old = s.at(1, offer("dear", 1.2), manifest("web", 8, movable=True)).one("allocation")
-    s.at(400, offer("cheap", 0.4))
+    s.at(590, offer("cheap", 0.4))
     return s, old, s.at(600).one("allocation")
 
 
