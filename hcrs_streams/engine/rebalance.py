@@ -20,6 +20,8 @@ from hcrs_streams.solver.rearrange import Brief, rearrange
 
 # One look weighs so many workloads with their hosts, and so many other nodes and other instances.
 MOVERS, OTHERS = 300, 150
+# Looks are this far apart at least, once no work has come or gone for an hour.
+RESTING_MS = 600_000
 
 
 def _told(round_: Round) -> set[str]:
@@ -46,13 +48,18 @@ class Rebalancer:
             return
         for workload in round_.breaching:
             self._relieve(round_, workload)
-        is_due = round_.has_reached(rules.every)
+        is_due = round_.has_reached(rules.every) and not self._rests(rules.every)
         vacated = {host for host in round_.vacated if host.work or host.rented_ms is None}
         if is_due or vacated:
             # Between looks, only the room that handovers have left is given away.
             for plan in self._plans(replace(self._look(round_, vacated), effort=1 if is_due else 0.1)):
                 if is_due or not vacated.isdisjoint(plan.change.places):
                     self._propose(round_, plan)
+
+    def _rests(self, every_ms: int) -> bool:
+        now_ms = self.state.now_ms
+        is_between = now_ms // RESTING_MS == (now_ms - every_ms) // RESTING_MS
+        return is_between and all(now_ms - host.changed_ms > HOUR_MS for host in self.state.hosts.values())
 
     def _may_move(self, workload: Workload) -> bool:
         if not (workload.host and checks.is_movable(workload)):

@@ -107,6 +107,13 @@ def test_a_small_saving_is_taken_once_things_have_settled(s):
     assert len(moves(s.at(24 * HOUR))) == 1
 
 
+def test_a_fleet_at_rest_follows_a_new_price_within_ten_minutes(s):
+    s.at(1, offer("dear", 1.0), movable("web"))
+    s.at(3 * HOUR + 1, offer("cheap", 0.1))
+    assert not moves(s.at(3 * HOUR + 9 * MINUTE))
+    assert len(moves(s.at(3 * HOUR + 10 * MINUTE))) == 1
+
+
 def test_the_one_free_node_of_a_large_fleet_is_found(s):
     s.at(1, offer("m", 1.0), *(node(f"n{n}") for n in range(400)), manifest("fixed", 8, count=400))
     s.at(2, movable("web"))
