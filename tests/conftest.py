@@ -1,4 +1,5 @@
 import faulthandler
+import os
 
 import pytest
 
@@ -11,6 +12,8 @@ SERVER_FIXTURES = {"stack", "three_bookie_stack"}
 def pytest_sessionstart():
     # The BookKeeper client's JVM needs its own SIGSEGV handler, which pytest would remove when it ends.
     faulthandler.disable()
+    # Else gRPC restarts its threads from any thread that forks, and Slurm's tests fork inside another network.
+    os.environ["GRPC_ENABLE_FORK_SUPPORT"] = "0"
 
 
 @pytest.hookimpl(tryfirst=True)
