@@ -216,8 +216,8 @@ class RuleAuditor(Replayer):
         )
         if spec.tenant in world.accounts or (not spec.is_simple and spec.terms.max_cost_per_hour is not None):
             cost = round(decision["cost_per_hour"] * MICRO)
-            rule = rule or checks.cost_refusal(world, spec, host, cost, now_ms)
-            charged = prices.budget_rate(world, spec, host, cost, now_ms) / MICRO
+            rule = rule or checks.cost_refusal(world, workload, host, cost, now_ms)
+            charged = prices.budget_rate(world, workload, host, cost, now_ms) / MICRO
             if not rule and decision.get("budget_per_hour") != (
                 charged if spec.tenant in world.accounts else None
             ):

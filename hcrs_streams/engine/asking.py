@@ -17,7 +17,7 @@ from hcrs_streams.events.models import CPU, STORAGE
 from hcrs_streams.events.quantities import MICRO, MILLI
 from hcrs_streams.events.reasons import Rule
 from hcrs_streams.policy import checks
-from hcrs_streams.policy.hosts import OWNED
+from hcrs_streams.policy.hosts import OWNED, Workload, lease_end
 from hcrs_streams.solver import tuning
 from hcrs_streams.solver.layout import OWNED_ONLY, PATIENT, UNAPPROVED, Array, Problem
 from hcrs_streams.solver.solver import Solver
@@ -79,7 +79,7 @@ class Asker:
         problem = self.solver.pose(state.now_ms, state.outlook, specs, counts)
         is_advisory = "purchases" in state.world.policy.advisory
         if state.movable_running and "moves" not in state.world.policy.advisory:
-            self._shorten_stays(problem, specs)
+            self._shorten_stays(problem, [state.queue.head(line) for line in lines])
         for row, line in enumerate(lines):
             if is_advisory and line != self._approved:
                 problem.classes[row]["renting"] = UNAPPROVED
@@ -98,9 +98,9 @@ class Asker:
             problem = self.solver.as_last_resort(problem, "spot", rows)
         return specs, problem
 
-    def _shorten_stays(self, problem: Problem, specs: list[Spec]) -> None:
+    def _shorten_stays(self, problem: Problem, work: list[Workload]) -> None:
         """Work that is cheap to move is placed for the near future alone."""
-        rows = [n for n, s in enumerate(specs) if s.terms.movable and not (s.terms.gang or s.need[STORAGE])]
+        rows = [n for n, w in enumerate(work) if checks.is_movable(w) and not w.spec.need[STORAGE]]
         if rows and self.state.world.policy.rebalance.max_moving:
             hours = problem.classes["hours"]
             hours[rows] = np.minimum(hours[rows], tuning.STAY_HOURS)
@@ -125,7 +125,7 @@ class Asker:
         world, now_ms = self.state.world, self.state.now_ms
         for tenant in {spec.tenant for spec in specs} & world.accounts.keys():
             rows = [row for row, spec in enumerate(specs) if spec.tenant == tenant]
-            spans = [(counts[row], now_ms, checks.lease_end(specs[row], now_ms)) for row in rows]
+            spans = [(counts[row], now_ms, lease_end(specs[row], now_ms)) for row in rows]
             budget = world.tenant(tenant).budget
             if budget and (most := world.accounts[tenant].ceiling(budget, spans)) is not None:
                 problem.classes["budget"][rows] = float(most)

@@ -65,7 +65,7 @@ class Gate:
             fields["dataset"] = {"id": listing.dataset.id, **copy._asdict()}
         fields["id"], fields["cost_per_hour"] = f"a-{world.cell}-{state.seq + 1}", cost / MICRO
         if spec.tenant in world.accounts:
-            fields["budget_per_hour"] = prices.budget_rate(world, spec, host, cost, round_.now_ms) / MICRO
+            fields["budget_per_hour"] = prices.budget_rate(world, workload, host, cost, round_.now_ms) / MICRO
         if workload.run is not None:
             fields["run"] = workload.run
         if cluster := host.cluster:
@@ -82,7 +82,7 @@ class Gate:
 
     def _vetoed(self, round_: Round, workload: Workload, host: Host, gpus: list[int], cost: int) -> bool:
         rule = checks.placement_refusal(self.world, workload, host, gpus, round_.now_ms)
-        if rule := rule or checks.cost_refusal(self.world, workload.spec, host, cost, round_.now_ms):
+        if rule := rule or checks.cost_refusal(self.world, workload, host, cost, round_.now_ms):
             self.vetoes += 1
             log.warning(
                 "The strategy proposed %s for %s, against the rule %s", host.name, workload.name, rule

@@ -11,7 +11,7 @@ from hcrs_streams.engine.state import State
 from hcrs_streams.events.codec import Json, Spec
 from hcrs_streams.events.models import NOTHING
 from hcrs_streams.policy import checks, prices
-from hcrs_streams.policy.hosts import NEVER_MS, REGION, Claim, Host, Workload, add, domain_of
+from hcrs_streams.policy.hosts import NEVER_MS, REGION, Claim, Host, Workload, add, domain_of, lease_end
 from hcrs_streams.solver.layout import Array
 
 
@@ -49,7 +49,7 @@ def as_claims(holds: dict[Workload, Hold]) -> dict[Host, list[Claim]]:
     claims: dict[Host, list[Claim]] = {}
     for workload, hold in holds.items():
         for host in hold.hosts:
-            claim = Claim(hold.start_ms, checks.lease_end(workload.spec, hold.start_ms), workload.spec)
+            claim = Claim(hold.start_ms, lease_end(workload.spec, hold.start_ms), workload.spec)
             claims.setdefault(host, []).append(claim)
     return claims
 
@@ -124,9 +124,7 @@ class Forecaster:
             fitting = min(most, *(room // n for room, n in zip(free, spec.need, strict=True) if n))
             if fitting <= len(slots) or at_ms < from_ms:
                 continue
-            if slots or checks.fits_beside(
-                world, spec, host, claims, None, at_ms, checks.lease_end(spec, at_ms)
-            ):
+            if slots or checks.fits_beside(world, spec, host, claims, None, at_ms, lease_end(spec, at_ms)):
                 slots += [at_ms] * (fitting - len(slots))
             if len(slots) == most:
                 break

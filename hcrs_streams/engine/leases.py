@@ -97,6 +97,8 @@ class Leases(Roster):
         )
         self.occupy(workload, host, +1)
         self.watch_lease(workload)
+        if workload.twin:
+            self.keep_domain(workload.twin)
         if self.levels:
             self.note_warmth(spec, host, starts=True)
         if spec.tenant in self.world.accounts:
@@ -113,8 +115,17 @@ class Leases(Roster):
         self.occupy(workload, host, -1)
         workload.started_ms, workload.endpoint, workload.window = 0, None, ()
 
+    def keep_domain(self, old: Workload) -> None:
+        """No other replica may take the place in a spread to which a failed move would return."""
+        new = old.twin
+        if old.spec.terms.spread and new and new.job and old.domain != new.domain:
+            old.kept_domain = old.domain
+            new.job.domains[old.domain] += 1
+
     def _let_go(self, old: Workload) -> None:
         assert old.host and old.twin
+        if old.kept_domain and old.twin.job:
+            old.twin.job.domains[old.kept_domain] -= 1
         self._charge(old, -1)
         self.occupy(old, old.host, -1)
         old.twin.twin = None
@@ -203,6 +214,8 @@ class Leases(Roster):
 
     def _renew(self, workload: Workload, expires: str | None) -> None:
         self._end_lease(workload)
+        if workload.twin and workload.twin.host:
+            self.touch(workload.twin.host)
         workload.expires_ms, workload.token_ms = None if expires is None else parse_time(expires), self.now_ms
         self._charge(workload, +1)
         self.watch_lease(workload)

@@ -1,12 +1,12 @@
 """Moves that the solver proposes, held against the plain rules and priced."""
 
-from collections import Counter, defaultdict
-from dataclasses import dataclass
+from collections import Counter
+from dataclasses import dataclass, field, replace
 
 from hcrs_streams.engine.asking import Allowances, Asker
 from hcrs_streams.engine.gate import tightest_devices
 from hcrs_streams.engine.moves import overlap_ms
-from hcrs_streams.events.models import CPU, STORAGE
+from hcrs_streams.events.models import CPU, GPU, STORAGE
 from hcrs_streams.events.quantities import HOUR_MS
 from hcrs_streams.events.reasons import Cause
 from hcrs_streams.policy import checks, prices
@@ -19,10 +19,14 @@ Places = dict[Host, list[tuple[Workload, list[int]]]]
 
 @dataclass(slots=True)
 class Plan:
-    """`places` has the moves that can start now. The rest of the change is found again once they have made room."""
+    """`places` has the moves that can start now. The rest of the change is found again once they have made room.
+
+    It has none if the rules keep back some of its work, which is then `refused`.
+    """
 
     change: Change
-    places: Places
+    places: Places = field(default_factory=dict)
+    refused: list[Workload] = field(default_factory=list)
 
     @property
     def work(self) -> list[Workload]:
@@ -46,16 +50,13 @@ class Planner:
     def __init__(self, asker: Asker) -> None:
         self.asker, self.state, self.world = asker, asker.state, asker.state.world
 
-    def plan(self, change: Change) -> Plan | None:
-        """None unless the rules allow all of it. Room made in vain would go back to those that left it."""
+    def plan(self, change: Change) -> Plan:
+        """The rules have to allow all of it. Room made in vain would go back to those that left it."""
         work = [workload for coming in change.places.values() for workload in coming]
-        if not (self._may_double(work) and self._may_rent([host for host in change.places if not host.name])):
-            return None
-        owned_cpu = sum(
-            w.spec.need[CPU] for h, coming in change.places.items() if h.rented_ms is None for w in coming
-        ) - sum(w.spec.need[CPU] for w in work if w.host and w.host.rented_ms is None)
-        if owned_cpu > 0 and self.asker.takes_buffer(owned_cpu):
-            return None
+        if not self._may_rent([host for host in change.places if not host.name]):
+            return Plan(change)
+        if refused := self._over_allowance(work) or self._in_buffer(change, work):
+            return Plan(change, refused=refused)
         going, places, charges = set(work), Places(), dict[Workload, int]()
         for host, coming in change.places.items():
             if placed := self._seat(host.without([]), coming, charges):
@@ -63,10 +64,11 @@ class Planner:
             if len(placed) < len(coming):
                 emptier = host.without([w for w in host.work.values() if w.is_leaving or w in going])
                 # Those with the most GPUs go first, as in the solver.
-                by_size = sorted(coming, key=lambda workload: -workload.spec.need[-1])
-                if len(self._seat(emptier, by_size, charges)) < len(coming):
-                    return None
-        return Plan(change, places) if places and self._affords(charges) else None
+                by_size = sorted(coming, key=lambda workload: -workload.spec.need[GPU])
+                seated = dict(self._seat(emptier, by_size, charges))
+                refused += [workload for workload in coming if workload not in seated]
+        refused += self._over_budget(charges)
+        return Plan(change, {} if refused else places, refused)
 
     def _seat(
         self, trial: Host, work: list[Workload], charges: dict[Workload, int]
@@ -80,31 +82,41 @@ class Planner:
                 workload.key in trial.work
                 or (trial.family[PURCHASE] == "spot" and not checks.is_evictable(workload))
                 or checks.placement_refusal(world, workload, trial, gpus, now_ms)
-                or checks.cost_refusal(world, spec, trial, cost, now_ms)
+                or checks.cost_refusal(world, workload, trial, cost, now_ms)
             ):
                 if spec.tenant in world.accounts:
-                    rate = prices.budget_rate(world, spec, trial, cost, now_ms)
+                    rate = prices.budget_rate(world, workload, trial, cost, now_ms)
                     charges[workload] = max(rate, charges.get(workload, 0))
                 trial.hold(workload.standing_in(gpus, now_ms, workload.priority), +1)
                 placed.append((workload, gpus))
         return placed
 
-    def _may_double(self, work: list[Workload]) -> bool:
+    def _over_allowance(self, work: list[Workload]) -> list[Workload]:
         allowances = Allowances(self.state)
-        return all(checks.is_movable(workload) and allowances.take(workload.spec, 1)[0] for workload in work)
+        return [w for w in work if not (checks.is_movable(w) and allowances.take(w.spec, 1)[0])]
 
-    def _affords(self, charges: dict[Workload, int]) -> bool:
-        """Whether each budget would hold all its second copies, were each as dear as the dearest."""
-        world, now_ms, by_tenant = self.world, self.state.now_ms, defaultdict[str, list[Workload]](list)
-        for workload in charges:
-            by_tenant[workload.spec.tenant].append(workload)
-        for tenant, work in by_tenant.items():
-            spans = [(1, now_ms, checks.lease_end(workload.spec, now_ms)) for workload in work]
-            budget = world.tenant(tenant).budget
-            most = world.accounts[tenant].ceiling(budget, spans) if budget else None
-            if most is not None and any(charges[workload] > most for workload in work):
-                return False
-        return True
+    def _in_buffer(self, change: Change, work: list[Workload]) -> list[Workload]:
+        """The work that would take the owned room which is kept for what spot may lose."""
+        cpu = -sum(w.spec.need[CPU] for w in work if w.host and w.host.rented_ms is None)
+        refused: list[Workload] = []
+        for workload in (w for host, some in change.places.items() if host.rented_ms is None for w in some):
+            cpu += workload.spec.need[CPU]
+            if refused or (cpu > 0 and self.asker.takes_buffer(cpu)):
+                refused.append(workload)
+        return refused
+
+    def _over_budget(self, charges: dict[Workload, int]) -> list[Workload]:
+        """The second copies that no longer fit their budget once the earlier ones are charged."""
+        world, now_ms, refused = self.world, self.state.now_ms, []
+        tenants = {workload.spec.tenant for workload in charges}
+        trials = {tenant: replace(world.accounts[tenant]) for tenant in tenants}
+        for workload, rate in charges.items():
+            account, budget = trials[workload.spec.tenant], world.tenant(workload.spec.tenant).budget
+            if budget and not account.holds(budget, rate, now_ms, workload.lease_end_ms(now_ms)):
+                refused.append(workload)
+            else:
+                account.charge(rate, now_ms, workload.lease_end_ms(now_ms))
+        return refused
 
     def _may_rent(self, planned: list[Host]) -> bool:
         """Another plan of this round may have taken the last of an offer, or of the licences."""
@@ -123,8 +135,9 @@ class Planner:
         hours = min(HORIZON_MS, max(w.remaining_ms(self.state.now_ms) for w in work)) / HOUR_MS
         sources = {w.host for w in work if w.host} - plan.places.keys()
         emptied = [host for host in sources if all(w.is_leaving or w in work for w in host.work.values())]
-        staying = sum(prices.marginal_rate(world, host) for host in emptied)
-        moving, copying = sum(prices.marginal_rate(world, host) for host in plan.places if not host.work), 0
+        starting = [host for host in plan.places if not host.work]
+        staying = -prices.added_rate(world, [], emptied)
+        moving, copying = staying + prices.added_rate(world, starting, emptied), 0
         for host, placed in plan.places.items():
             for workload, _ in placed:
                 assert workload.host

@@ -160,12 +160,9 @@ class Preemptor:
         cost = prices.hourly_cost(
             world, spec, host, host.weight(spec.need if count > 1 else add(host.used, spec.need))
         )
-        charged, end_ms = (
-            count * prices.budget_rate(world, spec, host, cost, now_ms),
-            checks.lease_end(spec, now_ms),
-        )
+        charged = count * prices.budget_rate(world, workload, host, cost, now_ms)
         return not checks.over_ceiling(spec, cost) and checks.affords(
-            world, spec.tenant, charged, now_ms, end_ms
+            world, spec.tenant, charged, now_ms, workload.lease_end_ms(now_ms)
         )
 
     def _victims(self, workload: Workload, host: Host, priority: int, count: int) -> list[Workload] | None:

@@ -1,9 +1,10 @@
 """Moves `movable` work: where that pays after the cost of the move, or where its latency demands it."""
 
 import random
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from dataclasses import replace
 from itertools import islice
+from typing import Any
 
 from hcrs_streams.engine import advice
 from hcrs_streams.engine.asking import Allowances, Asker
@@ -22,11 +23,20 @@ from hcrs_streams.solver.rearrange import Brief, rearrange
 MOVERS, OTHERS = 300, 150
 # Looks are this far apart at least, once no work has come or gone for an hour.
 RESTING_MS = 600_000
+# A look is made at most so often in a round, each time without the work that the rules kept back.
+TRIES = 3
+# In a recommendation's subject: it counts on a limited offer, on licences or on a commitment.
+SCARCE = "scarce"
 
 
 def _told(round_: Round) -> set[str]:
     """The allocations that open recommendations would move, and as `@serial` the hosts that they would go to."""
     return {word for subject in advice.open_subjects(round_, "moves") for word in subject.split()}
+
+
+def _is_spoken_of(host: Host, told: Collection[str]) -> bool:
+    """Nothing is sent where a recommendation would take work away, or has promised the room."""
+    return bool(told) and (f"@{host.serial}" in told or any(w.allocation in told for w in host.work.values()))
 
 
 def _will_hold(host: Host, need: list[int]) -> bool:
@@ -49,12 +59,18 @@ class Rebalancer:
         for workload in round_.breaching:
             self._relieve(round_, workload)
         is_due = round_.has_reached(rules.every) and not self._rests(rules.every)
-        vacated = {host for host in round_.vacated if host.work or host.rented_ms is None}
-        if is_due or vacated:
+        vacated = {host for host in round_.vacated if host.work or host.is_standing}
+        refused: set[Workload] = set()
+        for _ in range(TRIES if is_due or vacated else 0):
+            told, known = _told(round_), len(refused)
             # Between looks, only the room that handovers have left is given away.
-            for plan in self._plans(replace(self._look(round_, vacated), effort=1 if is_due else 0.1)):
-                if is_due or not vacated.isdisjoint(plan.change.places):
+            for plan in self._plans(self._look(told, vacated, refused), effort=1 if is_due else 0.1):
+                refused.update(plan.refused)
+                is_promised = plan.change.is_scarce and SCARCE in told
+                if plan.places and not is_promised and (is_due or not vacated.isdisjoint(plan.change.places)):
                     self._propose(round_, plan)
+            if len(refused) == known:
+                return
 
     def _rests(self, every_ms: int) -> bool:
         now_ms = self.state.now_ms
@@ -75,78 +91,74 @@ class Rebalancer:
             and (workload.started_ms or workload.run is None or not workload.host.beating)
         )
 
+    def _may_save(self, workload: Workload) -> bool:
+        """Work that others are near stays, since they would be left behind."""
+        followed = self.state.followers
+        return self._may_move(workload) and not (
+            workload.is_pinned or (followed and workload.name in followed)
+        )
+
     # What a look takes in
 
     def _draw(self, first: Collection[Host]) -> list[Host]:
-        """Ready nodes, and instances in use. Those where work has lately come or gone tend to be first."""
+        """Ready hosts that will stay. Those where work has lately come or gone tend to be first."""
         now_ms = self.state.now_ms
         rng = random.Random(now_ms)
-        hosts = [
-            host
-            for host in self.state.hosts.values()
-            if host.state == "ready"
-            and (host.rented_ms is None or not all(w.is_leaving for w in host.work.values()))
-        ]
+        ready = (host for host in self.state.hosts.values() if host.state == "ready")
+        hosts = [host for host in ready if host.is_standing or not host.is_vacant]
         quiet_hours = {host: min(4, (now_ms - host.changed_ms) / HOUR_MS) for host in hosts}
         hosts.sort(key=lambda host: (host not in first) * rng.random() * (0.1 + quiet_hours[host]))
         return hosts
 
-    def _look(self, round_: Round, first: Collection[Host]) -> Brief:
-        hosts, followed = self._draw(first), self.state.followers
-        told = _told(round_)
-        # Work that others are near stays, since they would be left behind.
-        free = (
-            w
-            for host in hosts
-            for w in host.work.values()
-            if w.spec.terms.movable
-            and self._may_move(w)
-            and not (w.is_pinned or w.allocation in told or (followed and w.name in followed))
-        )
-        # Nothing is sent where a recommendation would take work away, or has promised the room.
-        closed = {h for h in hosts if told and any(w.allocation in told for w in h.work.values())}
-        closed |= {h for h in self.state.hosts.values() if f"@{h.serial}" in told} if told else set()
-        brief = self._brief(list(self._admitted(free)), hosts)
-        return replace(brief, closed={*brief.closed, *closed})
+    def _look(self, told: set[str], first: Collection[Host], refused: set[Workload]) -> Brief:
+        hosts = self._draw(first)
+        work = (w for host in hosts for w in host.work.values() if w.spec.terms.movable)
+        free = (w for w in work if self._may_save(w) and not (w.allocation in told or w in refused))
+        return self._brief(list(islice(self._admitted(free), MOVERS)), hosts, told)
 
-    def _admitted(self, work: Iterator[Workload]) -> Iterator[Workload]:
-        """As much as could all move at once. The solver counts no quota, spread or site's resource."""
-        allowances, taken, count = Allowances(self.state), set[object](), 0
+    def _admitted(self, work: Iterable[Workload]) -> Iterator[Workload]:
+        """What quotas let move at once. Of work that shares a spread or a site's resource, that of one host."""
+        allowances, homes = Allowances(self.state), dict[object, Host | None]()
         for workload in work:
             spec = workload.spec
             shared: set[object] = {workload.job} if workload.job and spec.terms.spread else set()
             if spec.named:
                 shared |= spec.named.keys() & self.world.site_resources
-            if taken.isdisjoint(shared) and allowances.take(spec, 1)[0]:
-                taken |= shared
+            is_with_them = all(homes.get(each, workload.host) is workload.host for each in shared)
+            if is_with_them and allowances.take(spec, 1)[0]:
+                homes |= dict.fromkeys(shared, workload.host)
                 yield workload
-                if (count := count + 1) == MOVERS:
-                    return
 
-    def _brief(self, work: list[Workload], drawn: list[Host]) -> Brief:
+    def _brief(self, work: list[Workload], drawn: list[Host], told: Collection[str] = ()) -> Brief:
         state, policy = self.state, self.world.policy
         homes = dict.fromkeys(workload.host for workload in work if workload.host)
         least = [min(needs) for needs in zip(*(workload.spec.need for workload in work), strict=True)]
         hosts = []
         # Work may wait for room on a node rather than on an instance, and among equals the lot decides.
-        for is_rented in (False, True):
-            others = (h for h in drawn if (h.rented_ms is not None) == is_rented and h not in homes)
+        for is_standing in (True, False):
+            others = (h for h in drawn if h.is_standing == is_standing and h not in homes)
             roomy = (h for h in others if _will_hold(h, least))
-            some = [*(h for h in homes if (h.rented_ms is not None) == is_rented), *islice(roomy, OTHERS)]
+            some = [*(h for h in homes if h.is_standing == is_standing), *islice(roomy, OTHERS)]
             hosts += random.Random(state.now_ms).sample(some, len(some))
-        most = policy.rebalance.max_moving - len(state.leaving)
-        # A change that has two steps pays only with the second, which nobody could approve beforehand.
-        at_once = not {"moves", "purchases"}.isdisjoint(policy.advisory)
         held = {name for hold in state.holds for name in hold["hosts"]}
-        closed = {host for host in hosts if host.booked or host.name in held}
         return Brief(
-            state.now_ms, state.outlook, hosts, work, overlap_ms(self.world), most, closed, at_once=at_once
+            state.now_ms,
+            state.outlook,
+            hosts,
+            work,
+            overlap_ms(self.world),
+            most_moved=policy.rebalance.max_moving - len(state.leaving),
+            ending={old.host for old in state.leaving.values() if old.host and old.host.is_vacant}
+            | {host for host in state.idle_instances.values() if not policy.warm},
+            closed={host for host in hosts if host.booked or host.name in held or _is_spoken_of(host, told)},
+            # A change that has two steps pays only with the second, which nobody could approve beforehand.
+            at_once=not {"moves", "purchases"}.isdisjoint(policy.advisory),
         )
 
-    def _plans(self, brief: Brief) -> Iterator[Plan]:
+    def _plans(self, brief: Brief, **settings: Any) -> Iterator[Plan]:
         """Each is checked when its turn comes, against what the earlier ones have left."""
         if brief.work and brief.most_moved > 0:
-            yield from filter(None, map(self.planner.plan, rearrange(self.asker.solver, brief)))
+            yield from map(self.planner.plan, rearrange(self.asker.solver, replace(brief, **settings)))
 
     # The SLA rule
 
@@ -163,9 +175,11 @@ class Rebalancer:
         now_us = rtt_us(workload.host.family)
         brief = replace(self._brief([workload], self._draw(())), at_once=True, must_leave=True)
         for is_barred in (lambda family: rtt_us(family) >= now_us, lambda family: rtt_us(family) > now_us):
-            for plan in self._plans(replace(brief, is_barred=is_barred)):
-                self._propose(round_, plan, Cause.SLA, is_approved)
-                return
+            for plan in self._plans(brief, is_barred=is_barred):
+                if plan.places:
+                    if is_approved or workload.allocation not in _told(round_):
+                        self._propose(round_, plan, Cause.SLA, is_approved)
+                    return
 
     # Acting
 
@@ -188,21 +202,21 @@ class Rebalancer:
 
     def _recommend(self, round_: Round, plan: Plan, cause: Cause) -> None:
         first, *others = work = plan.work
-        if first.allocation in _told(round_):
-            return
         what = first.name + f" and {len(others)} more" * bool(others)
         places = (host.name or f"a new {host.offer_key[2]} in {host.offer_key[0]}" for host in plan.places)
         message = f"move {what} to {', '.join(places)}"[:300] + f" ({cause.replace('_', ' ')})"
         words = [cause, *(w.allocation or "" for w in work), *(f"@{h.serial}" for h in plan.places if h.name)]
+        words += [SCARCE] * plan.change.is_scarce
         advice.recommend(round_, "moves", " ".join(words), message, self.planner.saving_per_hour(plan))
 
     def approved(self, round_: Round, subject: str) -> None:
         cause, *words = subject.split()
-        work = [w for word in words if (w := self.state.allocated(word)) and self._may_move(w)]
-        work = [w for w in self._admitted(iter(work)) if w.host and w.host.state == "ready"]
+        work = [w for word in words if (w := self.state.allocated(word))]
         if work and cause == Cause.SLA:
             self._relieve(round_, work[0], is_approved=True)
-        elif work:
-            promised = [host for host in self.state.hosts.values() if f"@{host.serial}" in words]
-            for plan in self._plans(self._brief(work, self._draw(promised))):
+            return
+        free = self._admitted(w for w in work if self._may_save(w) and w.host and w.host.state == "ready")
+        promised = [host for host in self.state.hosts.values() if f"@{host.serial}" in words]
+        for plan in self._plans(self._brief(list(free), self._draw(promised)), is_approved=True):
+            if plan.places:
                 self._propose(round_, plan, is_approved=True)

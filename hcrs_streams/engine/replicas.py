@@ -1,6 +1,5 @@
 """Places work whose replicas constrain each other: gangs, spreads, and resources that a site shares."""
 
-from collections import Counter
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -59,7 +58,8 @@ class ReplicaPlacer:
         _, problem = self.asker.pose([self.line], [max(count, paid_for)], self.owned_only)
         problem.classes["count"] = count
         per_host = self.spread.max if self.spread and self.spread.over == "host" else 0
-        replicas = Counter(peer.host for peer in self.first.peers if peer.host) if per_host else {}
+        taken = self.first.job.domains if per_host and self.first.job else {}
+        replicas = {self.state.hosts[name]: n for name, n in taken.items() if n}
         solution = solver.solve_narrowed(problem, refusal, per_host, replicas)
         targets = solver.targets(solution.jobs)
         return Attempt(

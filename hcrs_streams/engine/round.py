@@ -108,6 +108,8 @@ class Round:
         fields = self.state.grant(workload, host, list(workload.gpus), expires_ms)
         self.decide("renewal", {"allocation": workload.allocation, **fields}, request_id)
         self.roomier[host.name] = host
+        if workload.twin and (former := workload.twin.host):
+            self.roomier[former.name] = former
 
     def release(
         self, workload: Workload, reason: Released, request_id: str | None = None, more: Json | None = None
@@ -141,6 +143,6 @@ class Round:
             workload.spec.named and not workload.spec.named.keys().isdisjoint(self.state.world.site_resources)
         )
         self.released.add(workload)
-        if workload.job and workload.spec.terms.spread:
+        if workload.replica is not None and workload.spec.terms.spread:
             for ending in ("", URGENT):
                 self._try_again(workload.spec.key + workload.name + ending)

@@ -220,6 +220,7 @@ def load(cell: int, rows: Iterable[Row]) -> State:
     for old in state.leaving.values():
         old.twin = state.workloads[replica_key(old.name, old.replica)]
         old.twin.twin = old
+        state.keep_domain(old)
     for name in state.followers:
         state.locate(name)
     return state

@@ -40,3 +40,7 @@ class Account:
         return min(
             (max(0, budget.dollars * HOUR_MS - spent) // ms for ms, spent in totals if ms), default=None
         )
+
+    def holds(self, budget: Budget, hourly: int, start_ms: int, end_ms: int) -> bool:
+        most = self.ceiling(budget, [(1, start_ms, end_ms)])
+        return most is None or hourly <= most

@@ -72,7 +72,9 @@ def placement_refusal(
     spec = workload.spec
     if rule := fixed_refusal(world, spec, host) or sharing_refusal(world, spec, host, gpus):
         return rule
-    if host.booked and not leaves_bookings_room(world, workload, host, gpus, now_ms, lease_end(spec, now_ms)):
+    if host.booked and not leaves_bookings_room(
+        world, workload, host, gpus, now_ms, workload.lease_end_ms(now_ms)
+    ):
         return Rule.HELD
     if spec.named and site_room(world, spec, host.family[REGION]) == 0:
         return Rule.SITE_RESOURCE
@@ -89,24 +91,20 @@ def over_ceiling(spec: Spec, cost: int) -> bool:
     return ceiling is not None and cost > ceiling
 
 
-def cost_refusal(world: World, spec: Spec, host: Host, cost: int, now_ms: int) -> Rule | None:
+def cost_refusal(world: World, workload: Workload, host: Host, cost: int, now_ms: int) -> Rule | None:
+    spec = workload.spec
     if not spec.is_simple and over_ceiling(spec, cost):
         return Rule.COST_CEILING
     if spec.tenant in world.accounts:
-        end_ms = lease_end(spec, now_ms)
-        if not affords(world, spec.tenant, budget_rate(world, spec, host, cost, now_ms), now_ms, end_ms):
+        rate = budget_rate(world, workload, host, cost, now_ms)
+        if not affords(world, spec.tenant, rate, now_ms, workload.lease_end_ms(now_ms)):
             return Rule.BUDGET
     return None
 
 
 def affords(world: World, tenant: str, cost: int, start_ms: int, end_ms: int) -> bool:
     budget = world.tenant(tenant).budget
-    most = world.accounts[tenant].ceiling(budget, [(1, start_ms, end_ms)]) if budget else None
-    return most is None or cost <= most
-
-
-def lease_end(spec: Spec, now_ms: int) -> int:
-    return now_ms + spec.lease_ms if spec.lease_ms else NEVER_MS
+    return not budget or world.accounts[tenant].holds(budget, cost, start_ms, end_ms)
 
 
 def fixed_refusal(world: World, spec: Spec, host: Host) -> Rule | None:
@@ -263,14 +261,14 @@ def fits_beside(
 
 
 def may_extend(world: World, running: list[Workload], now_ms: int, end_ms: int) -> bool:
-    """Whether these leases can end then without running into a reservation."""
+    """Whether these leases can end then without running into a reservation, even where a move fails."""
     trials: dict[Host, Host] = {}
-    for workload in running:
-        if (host := workload.host) and host.booked and end_ms > (workload.expires_ms or NEVER_MS):
+    for workload in (copy for w in running for copy in (w, w.twin) if copy):
+        if (host := workload.host) and host.booked and end_ms > workload.held_until_ms:
             trial = trials.setdefault(host, host.without([]))
             if not leaves_bookings_room(world, workload, trial, workload.gpus, now_ms, end_ms):
                 return False
-            trial.work[workload.key] = replace(workload, expires_ms=end_ms)
+            trial.work[workload.key] = replace(workload, expires_ms=end_ms, twin=None)
     return True
 
 
@@ -282,9 +280,8 @@ def exceeds_module(world: World, spec: Spec, lease_ms: int) -> bool:
 
 def affords_extension(world: World, running: list[Workload], end_ms: int) -> bool:
     start_ms = min(workload.expires_ms or NEVER_MS for workload in running)
-    return affords(
-        world, running[0].spec.tenant, sum(workload.cost for workload in running), start_ms, end_ms
-    )
+    cost = sum(max(w.cost, w.twin.cost if w.twin else 0) for w in running)
+    return affords(world, running[0].spec.tenant, cost, start_ms, end_ms)
 
 
 def booking_refusal(world: World, workload: Workload, host: Host) -> Rule | None:
@@ -318,11 +315,8 @@ def _timing_refusal(workload: Workload, host: Host, now_ms: int) -> Rule | None:
 def _replica_refusal(workload: Workload, host: Host) -> Rule | None:
     job, terms = workload.job, workload.spec.terms
     if job and terms.spread:
-        domain, now_on = domain_of(terms.spread.over, host.name, host.family), workload.host
-        is_there = (
-            now_on and workload.site and domain == domain_of(terms.spread.over, now_on.name, workload.site)
-        )
-        if job.domains[domain] - bool(is_there) >= terms.spread.max:
+        domain = domain_of(terms.spread.over, host.name, host.family)
+        if job.domains[domain] - bool(workload.host and workload.domain == domain) >= terms.spread.max:
             return Rule.SPREAD
     if job and terms.gang and job.regions.total() > job.regions[host.family[REGION]]:
         return Rule.GANG
@@ -331,11 +325,8 @@ def _replica_refusal(workload: Workload, host: Host) -> Rule | None:
 
 def site_room(world: World, spec: Spec, region: str) -> int | None:
     """How many more of these workloads the region's shared resources hold; None if any number."""
-    offered = world.region(region).named
     wanted = ((name, amount) for name, amount in spec.named.items() if name in world.site_resources)
-    return min(
-        (max(0, offered.get(name, 0) - world.site_use[region, name]) // n for name, n in wanted), default=None
-    )
+    return min((world.site_free(region, name) // amount for name, amount in wanted), default=None)
 
 
 def allowance(world: World, spec: Spec, promised: Sequence[int] = (*NOTHING, 0)) -> tuple[int, Rule]:

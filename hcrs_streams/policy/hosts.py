@@ -44,13 +44,17 @@ def domain_of(over: str, host: str, family: Family) -> str:
     )
 
 
+def lease_end(spec: Spec, now_ms: int) -> int:
+    return now_ms + spec.lease_ms if spec.lease_ms else NEVER_MS
+
+
 def provider_of(region: str) -> str:
     return region.partition("/")[0]
 
 
 @dataclass(slots=True, eq=False)
 class Job:
-    """The live replicas of a manifest with a `count`, and where those that run are."""
+    """The live replicas of a manifest with a `count`, and where those that run are, or may fall back to."""
 
     replicas: dict[int, "Workload"] = field(default_factory=dict)
     regions: Counter[str] = field(default_factory=Counter)
@@ -104,11 +108,22 @@ class Workload:
     # During a move its former allocation is a copy that `is_leaving`, and each is the other's `twin`.
     twin: "Workload | None" = None
     is_leaving: bool = False
+    # The domain of its spread that such a copy keeps free, unless its twin is there too.
+    kept_domain: str | None = None
 
     @property
     def placed_ms(self) -> int:
         """Since when it has been on its host. `since_ms` outlasts a move."""
         return max(self.since_ms, self.moved_ms)
+
+    @property
+    def held_until_ms(self) -> int:
+        """If a move fails, the copy that was leaving takes over its twin's lease."""
+        return (self.twin if self.is_leaving and self.twin else self).expires_ms or NEVER_MS
+
+    def lease_end_ms(self, now_ms: int) -> int:
+        """Of an allocation that it would get now. A move keeps the end that it has."""
+        return self.expires_ms or NEVER_MS if self.host else lease_end(self.spec, now_ms)
 
     def remaining_ms(self, now_ms: int) -> int:
         """How long it is expected to run on. Work that has outlived its estimate gets a part of its age."""
@@ -121,6 +136,12 @@ class Workload:
     @property
     def name(self) -> str:
         return f"{self.spec.tenant}/{self.id}"
+
+    @property
+    def domain(self) -> str:
+        """Of running work that has a spread."""
+        assert self.spec.terms.spread and self.host and self.site
+        return domain_of(self.spec.terms.spread.over, self.host.name, self.site)
 
     @property
     def peers(self) -> list["Workload"]:
@@ -140,8 +161,7 @@ class Workload:
 
     def standing_in(self, gpus: list[int], now_ms: int, priority: int) -> "Workload":
         """A copy as it would be if it started now, to put on a copy of a host."""
-        lease = self.spec.terms.lease
-        return replace(self, gpus=tuple(gpus), expires_ms=lease and now_ms + lease, priority=priority)
+        return replace(self, gpus=tuple(gpus), expires_ms=self.lease_end_ms(now_ms), priority=priority)
 
     @property
     def claim(self) -> "Claim":
@@ -232,6 +252,16 @@ class Host:
         return "draining" if (self.switch or self.is_paused) and stated == "ready" else stated
 
     @property
+    def is_standing(self) -> bool:
+        """It is owned or prepaid, so it is there to be used even when it is empty."""
+        return self.family[PURCHASE] in (OWNED, "reserved")
+
+    @property
+    def is_vacant(self) -> bool:
+        """It is empty, or will be once its handovers have ended."""
+        return all(workload.is_leaving for workload in self.work.values())
+
+    @property
     def leased_until_ms(self) -> int:
         return max((workload.expires_ms or NEVER_MS for workload in self.work.values()), default=0)
 
@@ -284,7 +314,7 @@ class Host:
 
     def room_at(self, at_ms: int, claims: Iterable[Claim]) -> Room:
         """If every lease runs to its end and every claim is taken up."""
-        staying = [w for w in self.work.values() if (w.expires_ms or NEVER_MS) > at_ms]
+        staying = [w for w in self.work.values() if w.held_until_ms > at_ms]
         coming = [claim.spec for claim in claims if claim.start_ms <= at_ms < claim.end_ms]
         devices = {device for workload in staying for device in workload.gpus}
         free, named = add(self.capacity, self.external, -1), Counter(self.machine.resources.named)

@@ -1,5 +1,7 @@
 """The cost model: what an offer or a placement costs under the policy, in micro-dollars an hour."""
 
+from collections import Counter
+from collections.abc import Iterable
 from fnmatch import fnmatchcase
 from typing import NamedTuple
 
@@ -8,10 +10,10 @@ from hcrs_streams.events.models import STORAGE, Offer, Vector
 from hcrs_streams.events.quantities import MICRO, MILLI, MONTH_HOURS
 from hcrs_streams.policy.hosts import (
     ATTACHED_STORAGE,
-    NEVER_MS,
     PURCHASE,
     REGION,
     Host,
+    Workload,
     family_of,
     provider_of,
 )
@@ -99,13 +101,24 @@ def commitment_cover(world: World, provider: str) -> int:
     return commitment.per_hour * MICRO // (MICRO - commitment.percent) if commitment else 0
 
 
-def marginal_rate(world: World, host: Host) -> int:
-    """What the host adds to the bill, which is nothing where it is paid for anyway."""
-    purchase, provider = host.family[PURCHASE], provider_of(host.family[REGION])
-    if purchase != "on_demand":
-        return 0 if purchase == "reserved" else host.price
-    in_all = world.on_demand_rate[provider] + host.price * (host.name not in world.hosts)
-    return max(0, min(host.price, in_all - commitment_cover(world, provider)))
+def unused_cover(world: World, provider: str) -> int:
+    """Below zero if on-demand use exceeds what the commitment pays for."""
+    return commitment_cover(world, provider) - world.on_demand_rate[provider]
+
+
+def added_rate(world: World, starting: Iterable[Host], ending: Iterable[Host]) -> int:
+    """What the bill gains when some hosts come into use and others go out of it."""
+    added, on_demand = 0, Counter[str]()
+    for sign, hosts in ((+1, starting), (-1, ending)):
+        for host in hosts:
+            if host.family[PURCHASE] == "on_demand":
+                on_demand[provider_of(host.family[REGION])] += sign * host.price
+            elif host.family[PURCHASE] != "reserved":
+                added += sign * host.price
+    for provider, change in on_demand.items():
+        beyond = -unused_cover(world, provider)
+        added += max(0, beyond + change) - max(0, beyond)
+    return added
 
 
 def egress_rate(world: World, spec: Spec, region: str) -> int:
@@ -130,10 +143,11 @@ def hourly_cost(world: World, spec: Spec, host: Host, weight: int) -> int:
     return cost
 
 
-def budget_rate(world: World, spec: Spec, host: Host, cost: int, now_ms: int) -> int:
+def budget_rate(world: World, workload: Workload, host: Host, cost: int, now_ms: int) -> int:
     """What a budget is charged an hour: `cost`, but the host's whole price for the part of the lease that
     outlasts the other leases there, since the workload then keeps the host running alone.
     """
-    lease_ms, leased_ms = spec.lease_ms or NEVER_MS - now_ms, host.leased_until_ms
-    alone_ms = min(lease_ms, max(0, now_ms + lease_ms - leased_ms))
+    spec, end_ms = workload.spec, workload.lease_end_ms(now_ms)
+    lease_ms = max(1, end_ms - now_ms)
+    alone_ms = min(lease_ms, max(0, end_ms - host.leased_until_ms))
     return cost + (hourly_cost(world, spec, host, host.weight(spec.need)) - cost) * alone_ms // lease_ms

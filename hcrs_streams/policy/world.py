@@ -134,6 +134,9 @@ class World:
     def region(self, name: str) -> RegionFacts:
         return self.policy.regions.get(name, _NO_FACTS)
 
+    def site_free(self, region: str, name: str) -> int:
+        return max(0, self.region(region).named.get(name, 0) - self.site_use[region, name])
+
     def tags_of(self, spec: Spec) -> tuple[str, ...]:
         """The manifest's tags, those that the policy adds for its tenant, and its dataset's, in lower case."""
         own, added = spec.terms.classifications, self.tenant(spec.tenant).classifications

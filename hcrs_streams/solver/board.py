@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from hcrs_streams.events.models import GPU, MAX_GPUS
+from hcrs_streams.solver.catalog import LICENCE_POOL
 from hcrs_streams.solver.jit import Row, kernel
 from hcrs_streams.solver.layout import WORDS, Array, aligned
 
@@ -32,10 +33,15 @@ APPRAISAL = aligned(("worth", "f8"), ("alone", "f8"), ("favourites", "i8", FAVOU
 # What a kind of work meets in a family: its cost beside the machine, and the most that a machine may bill.
 SIDE = aligned(("rate", "f8"), ("most", "f8"))
 
+# What is left of the licensed cores and then of each commitment, which may be overdrawn; and what was.
+STORE = aligned(("left", "f8"), ("was", "f8"))
+
 BIN = aligned(
     *[(name, "i8") for name in ("head", "count", "family", "group", "moved", "touched")],
+    # What its machine takes: licensed cores, and micro-dollars an hour of a commitment.
+    *[(name, "i8") for name in ("cores", "draw", "commitment")],
     ("offer", "i8"),  # The machine to start for it, or -1 if it is on its host or empty.
-    ("cost", "f8"),
+    ("cost", "f8"),  # As if no commitment paid for it.
     ("was", "f8"),  # Its cost if nothing moved.
     ("worth", "f8"),
     ("slack", "f8", 4),  # Its GPU part is the most that one more workload could have.
@@ -61,6 +67,8 @@ def home_dtype(width: int) -> np.dtype[Any]:
     return aligned(
         ("rate", "f8"),  # What it costs with movable work on it, beyond what it costs without.
         ("rent", "f8"),  # What all its room is worth.
+        ("draw", "i8"),  # The part of its bill that `rate` counts, if a commitment may pay for that.
+        ("commitment", "i8"),
         ("devices", "i8"),
         ("attached", "?"),
         ("is_kept", "?"),  # It is owned, or has work that stays.
@@ -74,11 +82,11 @@ def home_dtype(width: int) -> np.dtype[Any]:
 
 @cache
 def offer_dtype(width: int) -> np.dtype[Any]:
+    """`rate` counts on the stores as they were before the search, and `full` on none."""
     return aligned(
-        *[(name, "f8") for name in ("rate", "billed", "stock")],
-        ("devices", "i8"),
+        *[(name, "f8") for name in ("rate", "full", "stock")],
+        *[(name, "i8") for name in ("billed", "devices", "cores", "licence", "commitment")],
         ("attached", "?"),
-        ("licensed", "?"),
         ("room", "f8", width),
         ("inverse", "f8", 4),
     )
@@ -88,9 +96,11 @@ def offer_dtype(width: int) -> np.dtype[Any]:
 def tally_dtype(width: int) -> np.dtype[Any]:
     """The search's settings and counters, and its scratch space."""
     return aligned(
-        *[(name, "i8") for name in ("dims", "most_moved", "budget", "random")],
-        ("prompt", "i8"),  # Work from so many of the first homes never waits for room.
+        *[(name, "i8") for name in ("dims", "most_moved", "most_lifted", "budget", "random")],
+        ("at_once", "?"),  # No work waits for room.
         ("has_sharing", "?"),
+        ("micro", "f8"),  # What a micro-dollar an hour counts.
+        ("prepaid", "f8"),  # What it saves if a commitment pays for one.
         *[(name, "f8") for name in ("hole_uses", "hole_part", "heat", "total")],
         *[(name, "i8") for name in ("top", "work", "step", "shifts", "touched", "moved")],
         ("load", "f8", (2, width)),
@@ -109,6 +119,7 @@ class Board(NamedTuple):
     offers: Array
     # Each family's first row of `offers`, and then their count.
     shelves: Array
+    stores: Array
     # By kind of work and family; and by kind of work and home, whether it may not go there.
     sides: Array
     closed: Array
@@ -217,11 +228,69 @@ def _hole(lot: Row, inverse: Array, rent: float, demand: Array, mix: Array, tall
 
 
 @kernel
+def take(board: Board, lot: Row, sign: int) -> None:
+    """Take what a bin's machine needs from its offer and the stores (+1), or put that back (-1)."""
+    if lot.offer >= 0:
+        board.offers[lot.offer].stock -= sign
+    board.stores[LICENCE_POOL].left -= sign * lot.cores
+    if lot.draw:
+        tally, store = board.tally[0], board.stores[lot.commitment]
+        unused = max(0.0, store.left)
+        store.left -= sign * lot.draw
+        tally.total += tally.prepaid * (max(0.0, store.left) - unused)
+
+
+@kernel
+def _rebate(stores: Array, tally: Row, commitment: int, draw: int) -> float:
+    return float(tally.prepaid * min(draw, max(0.0, stores[commitment].left))) if commitment > 0 else 0.0
+
+
+@kernel
+def _licence(stores: Array, offer: Row) -> int:
+    """What the owned licences would take off its bill."""
+    return int(offer.licence * (offer.cores <= stores[LICENCE_POOL].left))
+
+
+@kernel
+def _rent(board: Board, lot: Row, away: float, volume: float, most: float, limit: float) -> float:
+    """Give the bin the cheapest machine of its family that costs under `limit`. Returns its cost, if any."""
+    offers, stores, tally = board.offers, board.stores, board.tally[0]
+    load, free = tally.load[LATER], tally.gpu_free
+    if tally.has_sharing and _clashes(board.movers, lot.head, tally.nobody):
+        return 0.0
+    start, stop = board.shelves[lot.family], board.shelves[lot.family + 1]
+    devices, cost, rebate = _devices_needed(board.movers, lot.head, free), 0.0, 0.0
+    tally.work += (stop - start) // 4
+    for row in range(start, stop):
+        offer = offers[row]
+        rate, billed, covered = offer.full, offer.billed, 0.0
+        if offer.cores or offer.commitment > 0:
+            billed -= _licence(stores, offer)
+            rate -= tally.micro * (offer.billed - billed)
+            covered = _rebate(stores, tally, offer.commitment, billed)
+        if away + rate - covered < limit and offer.devices >= devices and fits(load, offer.room, tally.dims):
+            whole = away + rate + offer.attached * volume
+            if whole - covered < limit and offer.stock >= 1 and billed <= most:
+                cost, rebate, limit, lot.offer = whole, covered, whole - covered, row
+    if lot.offer >= 0:
+        offer = offers[lot.offer]
+        licence = _licence(stores, offer)
+        lot.cores, lot.commitment = offer.cores * (licence > 0), offer.commitment
+        lot.draw = (offer.billed - licence) * (offer.commitment > 0)
+        for d in range(4):
+            lot.slack[d] = offer.room[d] - load[d]
+        lot.slack[GPU] = min(lot.slack[GPU], max(1000.0 * (offer.devices - devices), _widest(free, devices)))
+        if not rebate:
+            cost -= _hole(lot, offer.inverse, offer.full, board.demand, board.mix, tally)
+    return cost
+
+
+@kernel
 def price(board: Board, b: int) -> None:
     """Choose the bin's machine, and bring its cost, its slack and the totals up to date."""
-    movers, offers, tally, lot = board.movers, board.offers, board.tally[0], board.bins[b]
+    movers, tally, lot = board.movers, board.tally[0], board.bins[b]
     dims, load, early, free = tally.dims, tally.load[LATER], tally.load[NOW], tally.gpu_free
-    has_home, before = b < len(board.homes), max(b, tally.prompt)
+    has_home, before = b < len(board.homes), len(board.homes) if tally.at_once else b
     for d in range(dims):
         load[d] = early[d] = 0.0
     away = at_home = volume = lot.worth = 0.0
@@ -240,9 +309,8 @@ def price(board: Board, b: int) -> None:
                 early[d] += mover.need[d]
         j = mover.next
     tally.work += 6 + lot.count
-    if lot.offer >= 0:
-        offers[lot.offer].stock += 1
-    cost, lot.offer = (BARRED + away) * (lot.count > 0), -1
+    take(board, lot, -1)
+    cost, rebate, lot.offer, lot.cores, lot.draw = (BARRED + away) * (lot.count > 0), 0.0, -1, 0, 0
     for d in range(4):
         lot.slack[d] = 0.0
 
@@ -259,28 +327,15 @@ def price(board: Board, b: int) -> None:
                 lot.slack[d] = home.room[LATER, d] - load[d]
             lot.slack[GPU] = _widest(free, home.devices)
             cost = at_home + home.attached * volume + home.rate * (lot.count > 0)
-            if lot.count or home.is_kept:
+            lot.commitment, lot.draw = home.commitment, home.draw * (lot.count > 0)
+            rebate = _rebate(board.stores, tally, lot.commitment, lot.draw)
+            if (lot.count or home.is_kept) and not rebate:
                 cost -= _hole(lot, home.inverse, home.rent, board.demand, board.mix, tally)
 
-    if lot.count and tally.step and cost > away:
-        start, stop = board.shelves[lot.family], board.shelves[lot.family + 1]
-        devices = _devices_needed(movers, lot.head, free)
-        stop = start if tally.has_sharing and _clashes(movers, lot.head, tally.nobody) else stop
-        tally.work += (stop - start) // 4
-        for row in range(start, stop):
-            offer = offers[row]
-            if away + offer.rate < cost and offer.devices >= devices and fits(load, offer.room, dims):
-                whole = away + offer.rate + offer.attached * volume
-                if whole < cost and offer.stock >= 1 and offer.billed <= most:
-                    cost, lot.offer = whole, row
-        if lot.offer >= 0:
-            offer = offers[lot.offer]
-            offer.stock -= 1
-            for d in range(4):
-                lot.slack[d] = offer.room[d] - load[d]
-            widest = max(1000.0 * (offer.devices - devices), _widest(free, devices))
-            lot.slack[GPU] = min(lot.slack[GPU], widest)
-            cost -= _hole(lot, offer.inverse, offer.rate, board.demand, board.mix, tally)
+    if lot.count and tally.step and cost - rebate > away:
+        rented = _rent(board, lot, away, volume, most, cost - rebate)
+        cost = rented if lot.offer >= 0 else cost
+    take(board, lot, +1)
 
     moved = coming if has_home and lot.offer < 0 else lot.count
     tally.total, tally.moved = tally.total + cost - lot.cost, tally.moved + moved - lot.moved

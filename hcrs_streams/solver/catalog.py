@@ -43,6 +43,13 @@ def interruption_share(world: World, offer: Offer, now_ms: int | None = None) ->
     )
 
 
+def commitment_pool(world: World, family: Family) -> int:
+    """That of the commitment which may pay for such machines, or 0."""
+    providers, provider = list(world.policy.pricing.commitments), provider_of(family[REGION])
+    is_covered = family[PURCHASE] == "on_demand" and provider in providers
+    return LICENCE_POOL + 1 + providers.index(provider) if is_covered else 0
+
+
 def priced_machines(
     masks: Masks, families: list[Family], capacity: Array, price: Array, risk: Array
 ) -> Array:
@@ -105,15 +112,15 @@ class Catalog:
         return Shelf(sites, [keys[row] for row in rows], len(limited), outpriced, withdrawn)
 
     def _sites(self, family: Family, table: Array) -> Array:
-        dims, provider, pricing = self.masks.dims, provider_of(family[REGION]), self.world.policy.pricing
+        dims, pricing = self.masks.dims, self.world.policy.pricing
         price, licence, cores, interruption, _ = table[:, dims:].T
         sites = priced_machines(self.masks, [family] * len(table), table[:, :dims], price, interruption)
         sites["skip"] = np.arange(len(sites), 0, -1)
         if pricing.hybrid_benefit_cores:
             sites["pool"][:, LICENCE] = np.where(cores > 0, LICENCE_POOL, -1)
             sites["draw"][:, LICENCE], sites["saving"][:, LICENCE] = cores, licence / np.maximum(price, 1)
-        if family[PURCHASE] == "on_demand" and provider in pricing.commitments:
-            sites["pool"][:, COMMITMENT] = LICENCE_POOL + 1 + list(pricing.commitments).index(provider)
+        if pool := commitment_pool(self.world, family):
+            sites["pool"][:, COMMITMENT] = pool
             sites["draw"][:, COMMITMENT], sites["saving"][:, COMMITMENT] = price, 1 - PREPAID_PART
         return sites
 

@@ -56,7 +56,7 @@ class Fleet:
         self.sites = grown(self.sites, len(self.hosts) + planned)
 
     def update(self, hosts: Iterable[Host]) -> None:
-        busy, fresh = [], []
+        busy, fresh, shut = [], [], []
         for host in sorted(hosts, key=_serial):
             exists = self.world.hosts.get(host.name) is host
             if exists and host not in self.rows:
@@ -71,14 +71,20 @@ class Fleet:
                     self._described[host] = facts
                     fresh.append(host)
             else:
-                self.sites["open"][self.rows[host]] = False
+                shut.append(self.rows[host])
                 self._described.pop(host, None)
+                if exists and host.work:
+                    # It takes no more, but its work may have to move.
+                    busy.append(host)
+                    fresh.append(host)
             if not exists:
                 del self.rows[host], self._listed[host]
         if fresh:
             self.sites[[self.rows[host] for host in fresh]] = self.describe(fresh)
         if busy:
             self._write_loads(busy)
+        if shut:
+            self.sites["open"][shut] = False
         if len(self.hosts) > 2 * len(self.rows) + 64:
             self.sites, self.hosts = self.sites[list(self.rows.values())], list(self.rows)
             self.rows = {host: row for row, host in enumerate(self.hosts)}

@@ -18,12 +18,14 @@ from hcrs_streams.solver.board import (
     LATER,
     NOW,
     SIDE,
+    STORE,
     Board,
     home_dtype,
     mover_dtype,
     offer_dtype,
     tally_dtype,
 )
+from hcrs_streams.solver.catalog import LICENCE_POOL, PREPAID_PART, commitment_pool
 from hcrs_streams.solver.layout import Array
 from hcrs_streams.solver.solver import Solver
 
@@ -39,12 +41,16 @@ class Brief:
     # How long both copies of a workload are expected to be paid for.
     overlap_ms: int
     most_moved: int
+    # Instances that are about to be returned, and so will leave their commitment to others.
+    ending: Collection[Host] = ()
     # Hosts that take no more work, and families that take none of this.
     closed: Collection[Host] = ()
     is_barred: Callable[[Family], bool] | None = None
     # Whether no move may wait for another; and whether the work has to go, whatever that costs.
     at_once: bool = False
     must_leave: bool = False
+    # An operator has asked for these moves, so they pay no toll.
+    is_approved: bool = False
     # The part of a full search that is made.
     effort: float = 1
 
@@ -55,6 +61,8 @@ class Change:
 
     places: dict[Host, list[Workload]] = field(default_factory=dict)
     gain: float = 0
+    # It counts on a limited offer, on licences or on a commitment.
+    is_scarce: bool = False
 
 
 def rearrange(solver: Solver, brief: Brief) -> list[Change]:
@@ -69,6 +77,15 @@ def _kind_key(workload: Workload) -> object:
     """Work of one kind meets the same terms everywhere."""
     is_special = workload.timing or workload.spec.terms.spread or workload.spec.need[STORAGE]
     return workload if is_special else workload.spec.key
+
+
+def _linked(pairs: list[tuple[int, int]]) -> dict[int, set[int]]:
+    """For each member of a pair, all that a chain of pairs leads to."""
+    linked: dict[int, set[int]] = {}
+    for pair in pairs:
+        group = set().union(*(linked.get(b, {b}) for b in pair))
+        linked.update(dict.fromkeys(group, group))
+    return linked
 
 
 class _Setting:
@@ -91,6 +108,7 @@ class _Setting:
         offered = rank[self.problem.supply["family"][len(self.tables.kinds) :]]
         self.shelves = np.searchsorted(offered, np.arange(len(self.families) + 1))
         self.left_ms = {workload: max(1, workload.remaining_ms(brief.now_ms)) for workload in self.work}
+        self.named = sum((Counter(w.spec.named) for w in self.work if w.spec.named), Counter[str]())
 
     def board(self) -> Board:
         offers = np.zeros(len(self.tables.offer_keys), offer_dtype(self.width))
@@ -101,16 +119,30 @@ class _Setting:
         bins["head"] = bins["offer"] = bins["group"] = -1
         bins["family"][: len(homes)] = self.family_of_home
         demand = np.ascontiguousarray(self.problem.demand[:, self.numbers])
+        stores, tally = self._stores(homes), self._tally()
         return Board(
-            movers, homes, bins, offers, self.shelves, sides, closed, demand, self.problem.mix, self._tally()
+            movers, homes, bins, offers, self.shelves, stores, sides, closed, demand, self.problem.mix, tally
         )
+
+    def _stores(self, homes: Array) -> Array:
+        """As they would be without the movable work. An instance keeps its licences through a handover."""
+        world = self.world
+        left = [self.problem.pools[LICENCE_POOL]]
+        left += [prices.unused_cover(world, name) for name in world.policy.pricing.commitments]
+        for host in self.brief.ending:
+            if pool := commitment_pool(world, host.family):
+                left[pool] += host.price
+        stores = np.zeros(len(left), STORE)
+        stores["left"] = left + np.bincount(homes["commitment"], homes["draw"], len(left))
+        return stores
 
     def _tally(self) -> Array:
         brief, masks, tallies = self.brief, self.tables.masks, np.zeros(1, tally_dtype(self.width))
         tally = tallies[0]
         tally["dims"], tally["top"], tally["random"] = masks.dims, len(self.hosts), brief.now_ms % 2**48
-        tally["most_moved"] = brief.most_moved
-        tally["prompt"] = brief.at_once * len(self.hosts)
+        tally["most_moved"], tally["at_once"] = brief.most_moved, brief.at_once
+        tally["most_lifted"] = max(64, min(brief.most_moved, len(self.work)))
+        tally["micro"], tally["prepaid"] = self.weight / MICRO, (1 - PREPAID_PART) * self.weight / MICRO
         tally["has_sharing"], tally["heat"] = masks.sharing.clashes.any(), tuning.MOVING_HEAT
         tally["budget"] = brief.effort * min(
             tuning.MOST_MOVING_WORK, tuning.WORK_PER_MOVER * (len(self.work) + 2)
@@ -143,16 +175,24 @@ class _Setting:
                         gpu_free[b, LATER, device] += min(MILLI, workload.spec.need[GPU])
                 elif fixed_ms < tuning.KEPT_MS:
                     fixed_ms = max(1, fixed_ms, workload.remaining_ms(now_ms))
-            facts.append((fixed_ms, last_ms, prices.marginal_rate(self.world, host), host.rented_ms is None))
+            facts.append(
+                (fixed_ms, last_ms, host.price * (host.family[PURCHASE] != "reserved"), host.is_standing)
+            )
         rows, specs = zip(*going, strict=True)
         np.add.at(homes["room"][:, LATER], list(rows), self.tables.masks.classes(specs)["need"])
-        fixed, last, billed, is_owned = np.array(facts, float).T
+        fixed, last, billed, is_standing = np.array(facts, float).T
         rate = self.weight * (billed / MICRO + sites["interruption"])
         friction = self._friction(np.where(last > 1, last, np.inf))
-        homes["rate"] = rate * (1 - np.minimum(1, fixed / tuning.KEPT_MS)) * (1 - friction)
+        part = (1 - np.minimum(1, fixed / tuning.KEPT_MS)) * (1 - friction)
+        homes["rate"] = rate * part
+        if self.world.policy.pricing.commitments:
+            homes["commitment"] = [commitment_pool(self.world, host.family) for host in self.hosts]
+            homes["draw"] = billed * part * (homes["commitment"] > 0)
         # Room on a node is worth something only while nodes are scarce.
-        homes["rent"] = np.where(is_owned, (self.weight * sites["rent"] + rate) * (sites["rent"] > 0), rate)
-        homes["is_kept"] = fixed + is_owned > 0
+        homes["rent"] = np.where(
+            is_standing, (self.weight * sites["rent"] + rate) * (sites["rent"] > 0), rate
+        )
+        homes["is_kept"] = fixed + is_standing > 0
         homes["group"][:, LATER] = np.where(fixed, homes["group"][:, NOW], -1)
         return homes
 
@@ -179,14 +219,16 @@ class _Setting:
         assert home
         if not checks.is_evictable(workload):
             rates[[family[PURCHASE] == "spot" for family in self.families]] = BARRED
-        if not spec.named.keys().isdisjoint(world.site_resources):
-            rates[[checks.site_room(world, spec, family[REGION]) == 0 for family in self.families]] = BARRED
+        # The search counts neither a site's resources nor a spread, so there has to be room for all that share one.
+        for name in spec.named.keys() & world.site_resources:
+            rates[[world.site_free(f[REGION], name) < self.named[name] for f in self.families]] = BARRED
         if workload.job and (spread := spec.terms.spread):
-            others = workload.job.domains - Counter([domain_of(spread.over, home.name, home.family)])
+            fellows = [w.domain for w in self.work if w.job is workload.job]
+            others, most = workload.job.domains - Counter(fellows), spread.max - len(fellows)
             if spread.over == "host":
-                closed |= [others[host.name] >= spread.max for host in self.hosts]
+                closed |= [others[host.name] > most for host in self.hosts]
             else:
-                rates[[others[domain_of(spread.over, "", f)] >= spread.max for f in self.families]] = BARRED
+                rates[[others[domain_of(spread.over, "", f)] > most for f in self.families]] = BARRED
         if spec.terms.max_cost_per_hour is not None:
             sizes = self.sites["inverse"][:, [0, 1, GPU]] @ kind["need"][[0, 1, GPU]]
             shares = np.minimum(1, (sizes + 1e-6) / (sizes + self.sites["weight"] - 4e-6))
@@ -232,7 +274,9 @@ class _Setting:
             tuning.TOLL * typical + self.weight * tuning.FLAT_TOLL
         )
         haste = tuning.HASTE * self.brief.overlap_ms / left_ms
-        return np.asarray(toll + worth * haste + stay * self._friction(left_ms))
+        return np.asarray(
+            toll * (not self.brief.is_approved) + worth * haste + stay * self._friction(left_ms)
+        )
 
     def changes(self, board: Board) -> list[Change]:
         movers, bins = board.movers, board.bins
@@ -241,22 +285,32 @@ class _Setting:
         moved = np.flatnonzero(is_new | (movers["bin"] != movers["home"]))
         moved = moved[np.argsort(is_late[moved], kind="stable")]
         routes = list(zip(movers["home"][moved].tolist(), movers["bin"][moved].tolist(), strict=True))
-        linked: dict[int, set[int]] = {}
-        for route in routes:
-            group = set().union(*(linked.get(b, {b}) for b in route))
-            linked.update(dict.fromkeys(group, group))
+        # What a store saves, the moves that draw on it or give back to it save together.
+        unused = np.maximum(0, board.stores["was"]), np.maximum(0, board.stores["left"])
+        shared = {
+            -pool: float(was - left)
+            for pool, (was, left) in enumerate(zip(*unused, strict=True))
+            if pool and was + left
+        }
+        stores_of = ((b, -int(bins["commitment"][b])) for route in routes for b in route)
+        linked = _linked([*routes, *(pair for pair in stores_of if pair[1] in shared)])
         changes: dict[int, Change] = defaultdict(Change)
         for b, group in sorted(linked.items()):
-            changes[min(group)].gain += float(bins["was"][b] - bins["cost"][b])
+            gain = shared[b] * board.tally["prepaid"][0] if b < 0 else bins["was"][b] - bins["cost"][b]
+            changes[min(group)].gain += float(gain)
         places: dict[int, Host] = {}
-        for j, (_, b) in zip(moved.tolist(), routes, strict=True):
+        for j, (home, b) in zip(moved.tolist(), routes, strict=True):
             if (change := changes[min(linked[b])]).gain > 1e-7:
                 places[b] = places.get(b) or self._place(board, b)
                 change.places.setdefault(places[b], []).append(self.work[j])
+                is_limited = is_new[j] and board.offers["stock"][bins["offer"][b]] < np.inf
+                change.is_scarce |= bool(
+                    is_limited or bins["cores"][b] or max(bins["commitment"][[home, b]]) > 0
+                )
         return sorted((change for change in changes.values() if change.places), key=lambda c: -c.gain)
 
     def _place(self, board: Board, b: int) -> Host:
         if (row := int(board.bins["offer"][b])) < 0:
             return self.hosts[b]
-        offer, licensed = self.world.offers[self.tables.offer_keys[row]], bool(board.offers["licensed"][row])
+        offer, licensed = self.world.offers[self.tables.offer_keys[row]], bool(board.bins["cores"][b])
         return prices.instance(self.world, "", 0, offer, self.brief.now_ms, licensed)

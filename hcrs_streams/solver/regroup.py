@@ -8,13 +8,13 @@ import numpy as np
 
 from hcrs_streams.events.models import GPU
 from hcrs_streams.solver import sites as s
-from hcrs_streams.solver.board import APPRAISAL, BARRED, BIN, FAVOURITES, Board, fits, price, shift
+from hcrs_streams.solver.board import APPRAISAL, BARRED, BIN, FAVOURITES, Board, fits, price, shift, take
 from hcrs_streams.solver.greedy import random
 from hcrs_streams.solver.jit import Row, entry_point, kernel, source_digest
-from hcrs_streams.solver.layout import LICENCE, Array, Problem
+from hcrs_streams.solver.layout import COMMITMENT, LICENCE, Array, Problem
 
-# The most workloads that a step takes out of their bins, and that it weighs for one filling.
-LIFTED, POOL = 64, 48
+# The most workloads that a step weighs for one filling.
+POOL = 48
 # No bin, or no mover. As a plain number, it would have each kernel compiled a second time.
 NONE = cast(int, np.int64(-1))
 
@@ -63,12 +63,9 @@ def _undo(board: Board, log: Log) -> None:
     for n in range(tally.shifts - 1, -1, -1):
         shift(board.movers, board.bins, log.shifts[n, 0], log.shifts[n, 1])
     for n in range(tally.touched):
-        now, former = board.bins[log.touched[n]], log.former[n]
-        if now.offer >= 0:
-            board.offers[now.offer].stock += 1
-        if former.offer >= 0:
-            board.offers[former.offer].stock -= 1
-        board.bins[log.touched[n]] = former
+        take(board, board.bins[log.touched[n]], -1)
+        take(board, log.former[n], +1)
+        board.bins[log.touched[n]] = log.former[n]
 
 
 @kernel
@@ -111,7 +108,7 @@ def _any_of(board: Board, b: int) -> int:
 @kernel
 def _lift(board: Board, log: Log, b: int, chance: float, but: int) -> None:
     j = board.bins[b].head
-    while j >= 0 and board.tally[0].shifts < LIFTED:
+    while j >= 0 and board.tally[0].shifts < board.tally[0].most_lifted:
         following = board.movers[j].next
         if j != but and random(board.tally[0]) < chance:
             _move(board, log, j, NONE)
@@ -122,7 +119,7 @@ def _lift(board: Board, log: Log, b: int, chance: float, but: int) -> None:
 def _pour(board: Board, log: Log, source: int, to: int) -> None:
     """What may not go there is left without a bin."""
     j = board.bins[source].head
-    while j >= 0 and board.tally[0].shifts < LIFTED:
+    while j >= 0 and board.tally[0].shifts < board.tally[0].most_lifted:
         mover = board.movers[j]
         following, is_barred = mover.next, board.sides[mover.kind, board.bins[to].family].rate >= BARRED
         _move(board, log, j, NONE if is_barred else to)
@@ -184,7 +181,7 @@ def _fill(board: Board, log: Log, b: int, poaching: float) -> None:
     pooled, weights, bulk = _candidates(board, log, b, poaching), tally.weights, random(tally) ** 3
     for d in range(4):
         weights[d] = 0.05 + random(tally) ** 2
-    while tally.shifts < 2 * LIFTED:
+    while tally.shifts < 2 * tally.most_lifted:
         best, best_score, kept = NONE, 0.0, 0
         tally.work += pooled
         for n in range(pooled):
@@ -271,7 +268,7 @@ def _refill(board: Board, log: Log, j: int, b: int) -> None:
         _move(board, log, j, b)
     _lift(board, log, b, 2 * random(tally) / (1 + lot.count), j)
     price(board, b)
-    while lot.cost >= BARRED and lot.count > 1 and tally.shifts < LIFTED:
+    while lot.cost >= BARRED and lot.count > 1 and tally.shifts < tally.most_lifted:
         other = _any_of(board, b)
         if other != j:
             _move(board, log, other, NONE)
@@ -347,9 +344,11 @@ def _compiled(digest: int) -> tuple[Callable[..., int], ...]:
         for n in range(len(offers)):
             site, offer = supply[len(supply) - len(offers) + n], offers[n]
             offer.rate, offer.billed = s.rate_with_pools(site, pools, run[0]), site.billed
+            offer.full = run[0].cost_weight * (site.price + site.interruption)
             offer.stock = pools[site.pool[0]] if site.pool[0] >= 0 else math.inf
             offer.devices, offer.attached = site.devices, site.attached
-            offer.licensed = s.drawn(site, LICENCE, pools) > 0
+            offer.cores, offer.licence = site.draw[LICENCE], site.saving[LICENCE] * site.billed + 0.5
+            offer.commitment = site.pool[COMMITMENT]
             for d in range(len(site.room)):
                 offer.room[d] = site.room[d]
             for d in range(4):
@@ -367,6 +366,7 @@ def _compiled(digest: int) -> tuple[Callable[..., int], ...]:
         bins,
         offers,
         shelves,
+        stores,
         sides,
         closed,
         demand,
@@ -378,13 +378,15 @@ def _compiled(digest: int) -> tuple[Callable[..., int], ...]:
         pool,
         gains,
     ) -> int:
-        board = Board(movers, homes, bins, offers, shelves, sides, closed, demand, mix, tallies)
+        board = Board(movers, homes, bins, offers, shelves, stores, sides, closed, demand, mix, tallies)
         tally, log = tallies[0], Log(shifts, touched, former, pool, gains)
         for j in range(len(movers) - 1, -1, -1):
             shift(movers, bins, j, movers[j].home)
         for b in range(len(homes)):
             price(board, b)
             bins[b].was = bins[b].cost
+        for store in stores:
+            store.was = store.left
         while tally.work < tally.budget or tally.step < len(homes):
             tally.step, tally.shifts, tally.touched, tally.work = tally.step + 1, 0, 0, tally.work + 8
             j, total, moved = _below(tally, len(movers)), tally.total, tally.moved
@@ -418,6 +420,6 @@ def appraise(needs: Array, sides: Array, offers: Array, shelves: Array) -> Array
 
 def anneal(board: Board) -> None:
     """Afterwards each mover has its `bin`, and each bin its `offer` and `cost`."""
-    most = 4 * LIFTED + 8
+    most = 4 * int(board.tally["most_lifted"][0]) + 8
     lists = np.empty((most, 2), np.int64), np.empty(2 * most, np.int64), np.empty(2 * most, BIN)
     _anneal(*board, *lists, np.empty(POOL, np.int64), np.empty(POOL))

@@ -128,7 +128,7 @@ class Tables:
         self.supply["draw"][counted, LIMIT] = 1
 
     def sites_of(self, hosts: list[Host]) -> Array:
-        """A copy of these ready hosts' rows. An idle node has the row of its kind."""
+        """A copy of these hosts' rows. Each is ready or has work. An idle node has the row of its kind."""
         fleet, kinds = self.fleet, {kind: row for row, kind in enumerate(self.kinds)}
         idle = {n: kinds[kind] for n, host in enumerate(hosts) if (kind := fleet.idle_kind(host))}
         sites = fleet.sites.take([fleet.rows[host] for host in hosts])
@@ -139,9 +139,7 @@ class Tables:
         world, families = self.world, self._families.copy() if self.limited else self._families
         pricing = world.policy.pricing
         left = [pricing.hybrid_benefit_cores - world.benefit_cores_used]
-        left += [
-            prices.commitment_cover(world, name) - world.on_demand_rate[name] for name in pricing.commitments
-        ]
+        left += [prices.unused_cover(world, name) for name in pricing.commitments]
         left += self._idle_counts
         for row, (family, _) in self.limited.items():
             key = self.offer_keys[row]

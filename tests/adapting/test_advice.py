@@ -1,4 +1,5 @@
-from tests.kit import HOUR, complete, manifest, node, offer, policy
+from tests.adapting.test_moves import movable, moves
+from tests.kit import HOUR, OHIO, complete, manifest, node, offer, policy
 
 
 def approve(recommendation):
@@ -61,3 +62,26 @@ def test_a_switch_waits_for_its_approval(s):
     advice = s.at(1, rules, node("n1", bootable_os=["linux", "windows"])).one("recommendation")
     assert s.at(HOUR / 2) == []
     assert s.at(HOUR / 2 + 1, approve(advice)).one("reprovision")["os"] == "windows"
+
+
+def test_a_fresh_recommendation_can_be_approved(s):
+    small = (movable(f"w{n}", 1) for n in range(20))
+    s.at(1, policy(advisory="moves"), node("n1", 20), offer("a", 10.0, 64), *small)
+    s.at(2, movable("big", 64))
+    s.at(3, offer("b", 9.2, 64))
+    advice = s.at(60).one("recommendation")
+    assert s.at(61, approve(advice)).brief()[-1] == "allocation big"
+
+
+def test_the_last_of_an_offer_is_recommended_once(s):
+    s.at(1, policy(advisory="moves"), offer("dear", 1.0), *(movable(f"w{n}") for n in range(5)))
+    s.at(2, offer("cheap", 0.1, limit=1))
+    assert len(s.at(600).of("recommendation")) == 1
+
+
+def test_an_approval_moves_no_work_that_others_have_come_near(s):
+    s.at(1, policy(advisory="moves"), offer("dear", 1.0), movable("db"))
+    s.at(2, offer("cheap", 0.1, region=OHIO))
+    advice = s.at(60).one("recommendation")
+    s.at(70, manifest("app", near={"workload": "db"})).one("allocation")
+    assert not moves(s.at(80, approve(advice)))

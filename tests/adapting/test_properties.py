@@ -12,6 +12,7 @@ from tests.kit import FRANKFURT, HOME, OHIO, Scheduler
 from tests.pipeline.worlds import AZURE, TENANTS, World
 
 FIRST, _, LAST = os.environ.get("HCRS_SIMULATION_SEEDS", "0-11").partition("-")
+SEEDS = range(int(FIRST), int(LAST or FIRST) + 1)
 MANAGERS = {"linux": "slurm", "windows": "hpc-pack"}
 
 
@@ -91,7 +92,7 @@ class LivelyWorld(World):
         return kit.tick
 
 
-@pytest.mark.parametrize("seed", range(int(FIRST), int(LAST or FIRST) + 1))
+@pytest.mark.parametrize("seed", SEEDS)
 def test_restarts_and_snapshots_change_no_decision(seed):
     world = LivelyWorld(seed, beats=False)
     steady, restarted = Scheduler(), Scheduler(snapshot_after=300)

@@ -119,3 +119,10 @@ def test_the_one_free_node_of_a_large_fleet_is_found(s):
     s.at(2, movable("web"))
     s.at(3, node("new"))
     assert s.at(MINUTE).hosts() == {"web": "new"}
+
+
+def test_an_instance_with_seventy_workloads_returns_to_a_node(s):
+    s.at(1, offer("big", 4.0, 96, "384Gi"), *(movable(f"w{n}", 1) for n in range(70)))
+    s.at(2, node("n1", 96, "384Gi"))
+    s.at(3 * HOUR)
+    assert in_use(s) == {"n1": 1}
