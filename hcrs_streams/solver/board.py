@@ -248,7 +248,7 @@ def _rebate(stores: Array, tally: Row, commitment: int, draw: int) -> float:
 @kernel
 def _licence(stores: Array, offer: Row) -> int:
     """What the owned licences would take off its bill."""
-    return int(offer.licence * (offer.cores <= stores[LICENCE_POOL].left))
+    return int(offer.licence * (0 < offer.cores <= stores[LICENCE_POOL].left))
 
 
 @kernel

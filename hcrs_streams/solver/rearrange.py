@@ -88,6 +88,17 @@ def _linked(pairs: list[tuple[int, int]]) -> dict[int, set[int]]:
     return linked
 
 
+def _shared_savings(board: Board, sources: list[int]) -> dict[int, float]:
+    """What more each commitment pays for, if emptying these homes might leave a part of it unused.
+
+    The moves that draw on such a commitment or give back to it stand or fall together.
+    """
+    stores, homes = board.stores, board.homes[sources]
+    most = stores["was"] + np.bincount(homes["commitment"], homes["draw"], len(stores))
+    saved = board.tally["prepaid"][0] * (np.maximum(0, stores["was"]) - np.maximum(0, stores["left"]))
+    return {pool: float(saved[pool]) for pool in range(LICENCE_POOL + 1, len(stores)) if most[pool] > 0}
+
+
 class _Setting:
     """Families are numbered in the order of their names, as the masks' own numbers depend on history."""
 
@@ -99,6 +110,7 @@ class _Setting:
         self.kinds = [self.work[j] for j in np.unique(self.kind_of, return_index=True)[1].tolist()]
         self.problem = solver.pose_bare(brief.now_ms, brief.outlook, [w.spec for w in self.kinds])
         self.tables, self.weight = solver.tables, float(self.problem.run["cost_weight"][0])
+        self.last_arrival_ms = solver.history.recent[-1][1] if solver.history.recent else 0
         self.width = self.problem.classes["need"].shape[1]
         self.families = sorted(self.tables.masks.families)
         self.numbers = np.array([self.tables.masks.families[family] for family in self.families])
@@ -148,7 +160,8 @@ class _Setting:
             tuning.MOST_MOVING_WORK, tuning.WORK_PER_MOVER * (len(self.work) + 2)
         )
         if not brief.at_once:
-            tally["hole_uses"], tally["hole_part"] = tuning.HOLE_USES, tuning.HOLE_PART
+            hope = max(0, 1 - (brief.now_ms - self.last_arrival_ms) / tuning.HOLE_KEPT_MS)
+            tally["hole_uses"], tally["hole_part"] = hope * tuning.HOLE_USES, tuning.HOLE_PART
         return tallies
 
     def _friction(self, left_ms: float | Array) -> Array:
@@ -188,10 +201,9 @@ class _Setting:
         if self.world.policy.pricing.commitments:
             homes["commitment"] = [commitment_pool(self.world, host.family) for host in self.hosts]
             homes["draw"] = billed * part * (homes["commitment"] > 0)
+        is_owned = [host.rented_ms is None for host in self.hosts]
         # Room on a node is worth something only while nodes are scarce.
-        homes["rent"] = np.where(
-            is_standing, (self.weight * sites["rent"] + rate) * (sites["rent"] > 0), rate
-        )
+        homes["rent"] = np.where(is_owned, (self.weight * sites["rent"] + rate) * (sites["rent"] > 0), rate)
         homes["is_kept"] = fixed + is_standing > 0
         homes["group"][:, LATER] = np.where(fixed, homes["group"][:, NOW], -1)
         return homes
@@ -270,7 +282,7 @@ class _Setting:
         hourly = np.array([w.moves * HOUR_MS / (now_ms - w.since_ms + 2 * HOUR_MS) for w in self.work])
         sort = has_gpus.astype(int)
         typical = (np.bincount(sort, worth) / np.maximum(1, np.bincount(sort)))[sort]
-        toll = (unrest + tuning.WEARINESS * hourly**2) * (
+        toll = (unrest + tuning.WEARINESS * (hourly**2 + tuning.W4 * hourly**4)) * (
             tuning.TOLL * typical + self.weight * tuning.FLAT_TOLL
         )
         haste = tuning.HASTE * self.brief.overlap_ms / left_ms
@@ -285,18 +297,12 @@ class _Setting:
         moved = np.flatnonzero(is_new | (movers["bin"] != movers["home"]))
         moved = moved[np.argsort(is_late[moved], kind="stable")]
         routes = list(zip(movers["home"][moved].tolist(), movers["bin"][moved].tolist(), strict=True))
-        # What a store saves, the moves that draw on it or give back to it save together.
-        unused = np.maximum(0, board.stores["was"]), np.maximum(0, board.stores["left"])
-        shared = {
-            -pool: float(was - left)
-            for pool, (was, left) in enumerate(zip(*unused, strict=True))
-            if pool and was + left
-        }
+        shared = _shared_savings(board, sorted({home for home, _ in routes}))
         stores_of = ((b, -int(bins["commitment"][b])) for route in routes for b in route)
-        linked = _linked([*routes, *(pair for pair in stores_of if pair[1] in shared)])
+        linked = _linked([*routes, *(pair for pair in stores_of if -pair[1] in shared)])
         changes: dict[int, Change] = defaultdict(Change)
         for b, group in sorted(linked.items()):
-            gain = shared[b] * board.tally["prepaid"][0] if b < 0 else bins["was"][b] - bins["cost"][b]
+            gain = shared[-b] if b < 0 else bins["was"][b] - bins["cost"][b]
             changes[min(group)].gain += float(gain)
         places: dict[int, Host] = {}
         for j, (home, b) in zip(moved.tolist(), routes, strict=True):
