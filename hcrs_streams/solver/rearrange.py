@@ -282,7 +282,7 @@ class _Setting:
         hourly = np.array([w.moves * HOUR_MS / (now_ms - w.since_ms + 2 * HOUR_MS) for w in self.work])
         sort = has_gpus.astype(int)
         typical = (np.bincount(sort, worth) / np.maximum(1, np.bincount(sort)))[sort]
-        toll = (unrest + tuning.WEARINESS * (hourly**2 + tuning.W4 * hourly**4)) * (
+        toll = (unrest + tuning.WEARINESS * hourly**2) * (
             tuning.TOLL * typical + self.weight * tuning.FLAT_TOLL
         )
         haste = tuning.HASTE * self.brief.overlap_ms / left_ms

@@ -83,7 +83,6 @@ SETTLED_MS, WEARINESS = 4 * 3_600_000, 0.35
 HOLE_USES, HOLE_PART = 1.7, 0.8
 # That hope fades over this time without an arrival.
 HOLE_KEPT_MS = 7_200_000
-W4 = 0.0
 # The first temperature, as a part of a workload's rent.
 MOVING_HEAT = 0.03
 WORK_PER_MOVER, MOST_MOVING_WORK = 4000, 450_000
