@@ -69,7 +69,7 @@ class FixedKeep:
     def ended(self, key: str, now_ms: int) -> None:
         self.until_ms.append(now_ms + self.keep_ms)
 
-    def wanted(self, now_ms: int, *_: object) -> Wanted:
+    def wanted(self, now_ms: int, *_: object, level: int = 0) -> Wanted:
         while self.until_ms and self.until_ms[0] <= now_ms:
             self.until_ms.popleft()
         return Wanted({CLASS: len(self.until_ms)}, self.until_ms[0] if self.until_ms else None)
@@ -107,7 +107,8 @@ class Sketch:
                 load[host] += 1
                 self.rule.started(CLASS, now_ms, BOOT_MS, self.gpus, 1000)
                 decisions.append({"type": "allocation", "workload": event["id"], "host": host})
-        slots, again_ms = self.rule.wanted(now_ms, BOOT_MS, self.forecasts.get(now_ms // DAY_MS))
+        forecast, level = self.forecasts.get(now_ms // DAY_MS), 1000 * len(self.host_of)
+        slots, again_ms = self.rule.wanted(now_ms, BOOT_MS, forecast, level)
         needed, timers = -(-(len(self.host_of) + slots.get(CLASS, 0)) // self.gpus), [again_ms]
         while len(rented_ms) < needed:
             rent()

@@ -2,7 +2,7 @@
 
 from collections import Counter, defaultdict
 
-from hcrs_streams.audit.capacity_use import Kind, Rented, Use, kind_of
+from hcrs_streams.audit.capacity_use import Kind, Rented, Use, kind_of, time_at_each_level
 from hcrs_streams.errors import BadInput
 from hcrs_streams.events.codec import Json
 from hcrs_streams.events.models import CPU, GPU, MEMORY, STORAGE, Offer
@@ -83,10 +83,17 @@ def break_even(times: Counter[int], reserved: int, on_demand: int) -> int:
 def _reservation(use: Use, kind: Kind, offers: list[Offer], period: range) -> Json | None:
     """It must pay over the whole period and over the last week, so that none is bought for use that has ended."""
     world, held, rented = use.worlds[0], _held(use, offers), use.rented[kind]
-    times, recent = rented.time_at_each_count(period), rented.time_at_each_count(period[-WEEK_MS:])
+    times, recent = (
+        time_at_each_level(rented.steps, period),
+        time_at_each_level(rented.steps, period[-WEEK_MS:]),
+    )
     if not held and not max(times):
         return None
     reserved, on_demand = _price(world, offers, "reserved"), _price(world, offers, "on_demand")
+    if on_demand and (unreserved := _mean_above(times, held)):
+        # A reserved instance gets no Hybrid Benefit.
+        licences = _mean_above(time_at_each_level(rented.licence_steps, period), 0)
+        on_demand = max(1, on_demand - round(licences / unreserved))
     row = _named(kind) | {
         "mean_instances": round(_mean_above(times, 0), 2),
         "peak_instances": max(times),
@@ -108,7 +115,7 @@ def _burstable(use: Use, kind: Kind, offers: list[Offer], period: range) -> Json
     world, rented, held = use.worlds[0], use.rented[kind], _held(use, offers)
     price, instances = (
         _price(world, offers, "on_demand"),
-        _mean_above(rented.time_at_each_count(period), held),
+        _mean_above(time_at_each_level(rented.steps, period), held),
     )
     if not price or not instances or offers[0].baseline or not rented.peak[CPU]:
         return None

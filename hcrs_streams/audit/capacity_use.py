@@ -9,8 +9,9 @@ from hcrs_streams.audit.source import Source
 from hcrs_streams.engine import snapshot
 from hcrs_streams.errors import BadInput
 from hcrs_streams.events.codec import Json
-from hcrs_streams.events.models import CPU, NOTHING, OfferKey
+from hcrs_streams.events.models import CPU, NOTHING, Offer, OfferKey
 from hcrs_streams.events.quantities import HOUR_MS
+from hcrs_streams.policy import prices
 from hcrs_streams.policy.hosts import PURCHASE, Host
 from hcrs_streams.policy.world import World
 
@@ -28,19 +29,22 @@ class Rented:
 
     # By time, the change in their number.
     steps: Counter[int] = field(default_factory=Counter)
+    # The same for what owned licences take off their hourly price.
+    licence_steps: Counter[int] = field(default_factory=Counter)
     # The most that work held on one of them.
     peak: tuple[int, ...] = NOTHING
     # Whether any of them sent heartbeats while use was reported.
     is_measured: bool = False
 
-    def time_at_each_count(self, period: range) -> Counter[int]:
-        times: Counter[int] = Counter()
-        count, since_ms = 0, period.start
-        for at_ms, change in [*sorted(self.steps.items()), (period.stop, 0)]:
-            at_ms = min(max(at_ms, period.start), period.stop)
-            times[count] += at_ms - since_ms
-            count, since_ms = count + change, at_ms
-        return +times
+
+def time_at_each_level(steps: Counter[int], period: range) -> Counter[int]:
+    times: Counter[int] = Counter()
+    level, since_ms = 0, period.start
+    for at_ms, change in [*sorted(steps.items()), (period.stop, 0)]:
+        at_ms = min(max(at_ms, period.start), period.stop)
+        times[level] += at_ms - since_ms
+        level, since_ms = level + change, at_ms
+    return +times
 
 
 @dataclass
@@ -64,6 +68,7 @@ class _UseMeter(Meter):
     def __init__(self, cell: int, use: Use) -> None:
         super().__init__(cell)
         self._use = use
+        self._licences: dict[str, int] = {}
 
     def _note(self, host: Host, change: int = 0) -> Rented | None:
         if host.family[PURCHASE] not in ("on_demand", "reserved"):
@@ -72,6 +77,9 @@ class _UseMeter(Meter):
         rented.peak = tuple(map(max, rented.peak, host.used))
         if change:
             rented.steps[self.state.now_ms] += change
+            if change > 0 and host.benefit_cores and isinstance(host.machine, Offer):
+                self._licences[host.name] = prices.quote(self.state.world, host.machine).licence
+            rented.licence_steps[self.state.now_ms] += change * self._licences.get(host.name, 0)
         return rented
 
     def on_snapshot(self, opening: Json, rows: Iterator[snapshot.Row]) -> None:

@@ -44,11 +44,21 @@ async def _run(args: argparse.Namespace) -> int:
             print_records(answers, args.json)
             return int(any(answer["type"] == "refusal" for answer in answers))
         found = await client.recommendations()
-    rows = ((r["id"], r["action"], r["expires"], r["message"], dollars(r["saving_per_hour"])) for r in found)
+    rows = (
+        (
+            r["id"],
+            r["action"],
+            r["expires"],
+            r["message"],
+            dollars(r["cost_per_hour"]) if "cost_per_hour" in r else "",
+            dollars(r["saving_per_hour"]),
+        )
+        for r in found
+    )
     if args.json:
         print_json(found)
     elif found:
-        print(table(("ID", "ACTION", "OPEN UNTIL", "WHAT", "SAVES AN HOUR"), rows, left=4))
+        print(table(("ID", "ACTION", "OPEN UNTIL", "WHAT", "COSTS AN HOUR", "SAVES AN HOUR"), rows, left=4))
     else:
         print("No recommendation is open.")
     return 0

@@ -1,19 +1,22 @@
 """Advisory mode: an action becomes a recommendation, and an operator's approval carries it out."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
+from typing import NamedTuple
 
-from hcrs_streams.engine import switches
-from hcrs_streams.engine.asking import Asker
+from hcrs_streams.engine.asking import Allowances, Asker
+from hcrs_streams.engine.holds import as_claims, holds_of
 from hcrs_streams.engine.placement import MAX_BATCH, Placer
+from hcrs_streams.engine.replicas import ReplicaPlacer, is_entangled
 from hcrs_streams.engine.round import Round
 from hcrs_streams.events.codec import Input, Json
 from hcrs_streams.events.quantities import HOUR_MS, MICRO, format_time
 from hcrs_streams.events.reasons import Rule, Unchanged
-from hcrs_streams.policy import prices
-from hcrs_streams.policy.switches import switch_refusal
+from hcrs_streams.policy.hosts import Host
 
 VALID_MS = HOUR_MS
 MAX_OPEN = 1000
+# An approved purchase may cost this many times what was recommended.
+PRICE_LEEWAY = 1.1
 
 
 def open_subjects(round_: Round, action: str) -> set[str]:
@@ -29,31 +32,66 @@ def recommend(round_: Round, action: str, subject: str, message: str, saving: in
         round_.decide("recommendation", {**fields, "message": message, **worth, **more})
 
 
+class _Purchase(NamedTuple):
+    """For how many workloads; the instances; and in micro-dollars an hour, their cost and that of one each."""
+
+    count: int  # type: ignore[assignment]
+    instances: list[Host]
+    cost: int
+    alone: int
+
+
+def _plan_purchase(round_: Round, asker: Asker, line: str, most: int) -> _Purchase | None:
+    state, solver, head = round_.state, asker.solver, round_.state.queue.head(line)
+    count, _ = Allowances(state).take(head.spec, min(most, len(state.queue[line])))
+    if not count:
+        return None
+    solver.holds = as_claims(holds_of(state))
+    with asker.approving(line, count):
+        if is_entangled(state.world, head):
+            targets, step, _, surveys = ReplicaPlacer(asker, round_, line, owned_only=False).attempt()
+        else:
+            jobs, surveys = solver.solve(asker.pose([line], [count])[1], 0, in_order=False)
+            targets, step = solver.targets(jobs), count
+    instances = [host for t in targets if t.offer and (host := asker.gate.plan_instance(round_, t))]
+    if not instances:
+        return None
+    # Replicas that are placed in steps are taken to cost as much in each as in the first.
+    instances *= -(-count // step)
+    alone = round(min(float(surveys["alone"][0]), 1e9) * MICRO) * count if surveys["choices"][0] < 0 else 0
+    return _Purchase(count, instances, sum(host.price for host in instances), alone)
+
+
 def recommend_purchases(round_: Round, asker: Asker) -> None:
     """One for each line that only renting can serve. Its saving is against an instance for each workload."""
-    queue, world = round_.state.queue, round_.state.world
+    queue = round_.state.queue
     if Rule.APPROVAL not in queue.pending_by_reason or len(round_.state.recommendations) >= MAX_OPEN:
         return
     told = open_subjects(round_, "purchases")
     lines = [line for line in queue if line not in told and queue.head(line).reason == Rule.APPROVAL]
     for line in sorted(lines, key=lambda line: queue.head(line).serial):
-        head, count = queue.head(line), min(MAX_BATCH, len(queue[line]))
-        with asker.approving(line):
-            jobs, surveys = asker.solver.solve(asker.pose([line], [count])[1], 0, in_order=False)
-        if offers := [target.offer for target in asker.solver.targets(jobs) if target.offer]:
-            cost = sum(prices.quote(world, world.offers[key].event).price for key in offers)
-            alone = (
-                round(min(float(surveys["alone"][0]), 1e9) * MICRO) * count
-                if surveys["choices"][0] < 0
-                else 0
-            )
+        if purchase := _plan_purchase(round_, asker, line, MAX_BATCH):
+            head, (count, instances, cost, alone) = queue.head(line), purchase
+            region, _, instance_type, *_ = instances[0].offer_key
             others = f" and {count - 1} like it" * (count > 1)
-            message = f"rent {len(offers)}, such as {offers[0][2]} in {offers[0][0]}, for {head.name}{others}"
-            more = {"tenant": head.spec.tenant, "cost_per_hour": cost / MICRO}
+            message = f"rent {len(instances)}, such as {instance_type} in {region}, for {head.name}{others}"
+            more = {"tenant": head.spec.tenant, "count": count, "cost_per_hour": cost / MICRO}
             recommend(round_, "purchases", line, message, max(0, alone - cost), **more)
 
 
-def approve(round_: Round, given: Input, placer: Placer, move: Callable[[Round, str], None]) -> None:
+def _purchase(round_: Round, placer: Placer, advice: Json) -> None:
+    """It is for no more workloads than were named, and at little more than the cost that was named."""
+    line, count = advice["subject"], advice["count"]
+    now = _plan_purchase(round_, placer.asker, line, count) if line in round_.state.queue else None
+    if now and now.cost <= PRICE_LEEWAY * advice["cost_per_hour"] * MICRO:
+        round_.arrived.append(round_.state.queue.head(line))
+        with placer.asker.approving(line, count):
+            placer.place(round_)
+
+
+def approve(
+    round_: Round, given: Input, placer: Placer, actions: Mapping[str, Callable[[Round, str], None]]
+) -> None:
     """The action is worked out again for the present, and refused if it no longer holds."""
     state, order = round_.state, given.event
     if not (advice := state.recommendations.get(order.id)):
@@ -62,18 +100,11 @@ def approve(round_: Round, given: Input, placer: Placer, move: Callable[[Round, 
         return
     placer.place(round_)
     round_.accept(given)
-    start, seq, subject = len(round_.records), state.seq, advice["subject"]
-    if advice["action"] == "moves":
-        move(round_, subject)
-    elif advice["action"] == "purchases" and subject in state.queue:
-        round_.arrived.append(state.queue.head(subject))
-        with placer.asker.approving(subject):
-            placer.place(round_)
-    elif advice["action"] == "switches":
-        os, _, name = subject.partition(" ")
-        host = state.hosts[name]
-        if host.machine.os != os and not (host.switch or switch_refusal(host, os)):
-            switches.drain(round_, host, os, is_ordered=True)
+    start, seq = len(round_.records), state.seq
+    if advice["action"] == "purchases":
+        _purchase(round_, placer, advice)
+    else:
+        actions[advice["action"]](round_, advice["subject"])
     if state.seq == seq:
         _refuse(round_, given, Unchanged.OUTDATED, "things have changed, and it no longer applies")
     decisions: list[Json] = [r for r in round_.records[start:] if isinstance(r, dict) and "seq" in r]

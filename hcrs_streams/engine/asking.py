@@ -7,6 +7,7 @@ from functools import cached_property
 
 import numpy as np
 
+from hcrs_streams.engine.buffer import Buffer, buffer_of
 from hcrs_streams.engine.gate import Gate
 from hcrs_streams.engine.lines import PATIENT as PATIENT_LINE
 from hcrs_streams.engine.lines import URGENT
@@ -14,10 +15,10 @@ from hcrs_streams.engine.round import Round
 from hcrs_streams.engine.state import State
 from hcrs_streams.events.codec import Spec
 from hcrs_streams.events.models import CPU, STORAGE
-from hcrs_streams.events.quantities import MICRO, MILLI
+from hcrs_streams.events.quantities import MICRO
 from hcrs_streams.events.reasons import Rule
 from hcrs_streams.policy import checks
-from hcrs_streams.policy.hosts import OWNED, Workload, lease_end
+from hcrs_streams.policy.hosts import PURCHASE, Workload, lease_end
 from hcrs_streams.solver import tuning
 from hcrs_streams.solver.layout import OWNED_ONLY, PATIENT, UNAPPROVED, Array, Problem
 from hcrs_streams.solver.solver import Solver
@@ -48,14 +49,15 @@ class Allowances:
 class Asker:
     def __init__(self, state: State) -> None:
         self.state, self.gate = state, Gate(state.world)
-        # The line for which an operator has just approved renting.
+        # The line for which an operator has just approved renting, and how many of it are left to wait.
         self._approved: str | None = None
+        self._unapproved = 0
         # Whether this round has work that was interrupted, which is what the owned buffer is for.
         self.is_recovering = False
 
     @contextmanager
-    def approving(self, line: str) -> Iterator[None]:
-        self._approved = line
+    def approving(self, line: str, count: int) -> Iterator[None]:
+        self._approved, self._unapproved = line, max(0, len(self.state.queue[line]) - count)
         try:
             yield
         finally:
@@ -67,12 +69,18 @@ class Asker:
 
     def is_patient(self, line: str) -> bool:
         """Under a quota or a budget, work that waited for the last moment might then not all be allowed."""
+        if line == self._approved:
+            return False
         if not line.endswith(PATIENT_LINE) or (head := self.state.queue.head(line)).wake_ms is None:
             return False
         return not (self.state.world.facts(head.spec).has_allowance or head.spec.named)
 
     def pose(
-        self, lines: Sequence[str], counts: Sequence[int], owned_only: Collection[str] = ()
+        self,
+        lines: Sequence[str],
+        counts: Sequence[int],
+        owned_only: Collection[str] = (),
+        keeps_buffer: bool = True,
     ) -> tuple[list[Spec], Problem]:
         state = self.state
         specs = [state.queue.head(line).spec for line in lines]
@@ -80,8 +88,12 @@ class Asker:
         is_advisory = "purchases" in state.world.policy.advisory
         if state.movable_running and "moves" not in state.world.policy.advisory:
             self._shorten_stays(problem, [state.queue.head(line) for line in lines])
+        approved = len(state.queue.get(self._approved or "", ())) - self._unapproved
         for row, line in enumerate(lines):
-            if is_advisory and line != self._approved:
+            if line == self._approved and approved > 0:
+                problem.classes[row]["count"] = count = min(approved, counts[row])
+                approved -= count
+            elif is_advisory:
                 problem.classes[row]["renting"] = UNAPPROVED
             elif line in owned_only:
                 problem.classes[row]["renting"] = OWNED_ONLY
@@ -90,12 +102,16 @@ class Asker:
                 problem.classes[row]["bargain"] = BARGAIN * state.queue.head(line).cost / MICRO
         if state.world.accounts:
             self._cap_by_budget(problem, specs, counts)
-        if not self.is_recovering and self.takes_buffer(
-            sum(n * spec.need[CPU] for n, spec in zip(counts, specs, strict=True))
+        if (
+            keeps_buffer
+            and (buffer := self.buffer())
+            and problem.classes["need"][:, CPU] @ counts > buffer.spare
         ):
-            problem = self.solver.as_last_resort(problem, OWNED, list(range(len(lines))))
+            problem = self.solver.as_last_resort(
+                problem, buffer.families.__contains__, list(range(len(lines)))
+            )
         if rows := [row for row, line in enumerate(lines) if URGENT in line]:
-            problem = self.solver.as_last_resort(problem, "spot", rows)
+            problem = self.solver.as_last_resort(problem, lambda family: family[PURCHASE] == "spot", rows)
         return specs, problem
 
     def _shorten_stays(self, problem: Problem, work: list[Workload]) -> None:
@@ -105,20 +121,8 @@ class Asker:
             hours = problem.classes["hours"]
             hours[rows] = np.minimum(hours[rows], tuning.STAY_HOURS)
 
-    def takes_buffer(self, cpu: int) -> bool:
-        """Whether so much work would leave less owned room than spot is expected to lose within the hour."""
-        world = self.state.world
-        if not (world.hears_instances and world.policy.spot.buffer):
-            return False
-        spot = ((key, hosts) for key, hosts in world.rented.items() if key[3] == "spot")
-        losses = (
-            len(hosts)
-            * next(iter(hosts.values())).capacity[CPU]
-            * world.pools.expected_loss(key, self.state.now_ms)
-            for key, hosts in spot
-        )
-        buffer = sum(losses) // MICRO // MILLI * MILLI
-        return bool(buffer) and self.solver.owned_room() - cpu < buffer
+    def buffer(self) -> Buffer | None:
+        return None if self.is_recovering else buffer_of(self.state, self.solver)
 
     def _cap_by_budget(self, problem: Problem, specs: list[Spec], counts: Sequence[int]) -> None:
         """What is left of a budget becomes an hourly rate, at which the whole batch stays within it."""

@@ -10,6 +10,7 @@ from hcrs_streams.engine.rebalance import Rebalancer
 from hcrs_streams.engine.round import Round
 from hcrs_streams.engine.state import State
 from hcrs_streams.events.codec import Input
+from hcrs_streams.events.quantities import parse_time
 from hcrs_streams.events.reasons import Rejected, Released, Rule
 from hcrs_streams.policy import checks
 from hcrs_streams.policy.hosts import NEVER_MS
@@ -45,10 +46,11 @@ class Engine:
         instants += [moves.handover_end_ms(state, old) for old in state.leaving.values()]
         if queue and world.accounts:
             instants.append(state.next_period_ms)
+        if state.recommendations and Rule.APPROVAL in queue.pending_by_reason and self._adapts:
+            instants.append(parse_time(next(iter(state.recommendations.values()))["expires"]))
         periods = (
             state.movable_running and world.policy.rebalance.max_moving and world.policy.rebalance.every,
             world.policy.os_balance and world.policy.os_balance.every,
-            Rule.APPROVAL in queue.pending_by_reason and advice.VALID_MS,
         )
         instants += [(state.now_ms // period + 1) * period for period in periods if period and self._adapts]
         return min(instants, default=None)
@@ -105,7 +107,8 @@ class Engine:
             case "switch":
                 switches.order(round_, given)
             case "approve":
-                advice.approve(round_, given, self.placer, self.rebalancer.approved)
+                actions = {"moves": self.rebalancer.approved, "switches": os_balance.approved}
+                advice.approve(round_, given, self.placer, actions)
             case "dataset":
                 datasets.declare(orders, given)
             case _:
@@ -160,6 +163,7 @@ class Engine:
         round_.retry_all |= is_news
         round_.tiers_changed |= given.type in ("policy", "storage", "verdict")
         if given.type == "policy":
+            round_.has_new_policy = True
             for workload in [w for w in state.workloads.values() if not w.host]:
                 if state.workloads.get(workload.key) is workload and (
                     verdict := checks.inadmissible(state.world, workload)

@@ -89,25 +89,23 @@ class Gate:
             )
         return bool(rule)
 
-    def _rent(self, round_: Round, target: Target, first: Workload, gpus: list[int]) -> Host | None:
+    def plan_instance(self, round_: Round, target: Target) -> Host | None:
+        """None if its offer has sold out."""
         world = self.world
         assert target.offer
         offer = world.offers[target.offer]
+        if not checks.may_rent(world, offer.event, False):
+            return None
         # The zones of a gang are planned apart, so each may have counted on the same licences.
         with_benefit = target.with_benefit and checks.may_rent(world, offer.event, True)
-        host = prices.instance(world, "a new instance", 0, offer, round_.now_ms, with_benefit)
-        if not checks.may_rent(world, offer.event, False):
+        return prices.instance(world, "a new instance", 0, offer, round_.now_ms, with_benefit)
+
+    def _rent(self, round_: Round, target: Target, first: Workload, gpus: list[int]) -> Host | None:
+        if not (host := self.plan_instance(round_, target)):
             self.vetoes += 1
             return None
-        if self._vetoed(
-            round_,
-            first,
-            host,
-            gpus,
-            prices.hourly_cost(world, first.spec, host, host.weight(first.spec.need)),
-        ):
-            return None
-        return self.provision(round_, host)
+        cost = prices.hourly_cost(self.world, first.spec, host, host.weight(first.spec.need))
+        return None if self._vetoed(round_, first, host, gpus, cost) else self.provision(round_, host)
 
     def provision(self, round_: Round, planned: Host) -> Host:
         """Rent an instance like the one planned, which the caller has held against `checks.may_rent`."""

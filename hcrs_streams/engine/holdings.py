@@ -62,17 +62,16 @@ class Holdings(Inventory):
             return
         copies = min(room // need for room, need in zip(host.capacity, spec.need, strict=True) if need)
         self.warmth.started(spec.key, self.now_ms, rules.boot_time, copies, spec.need[CPU])
+        self.warmth.note_rent(spec.key, host.price, len(host.work) == 1)
         self.warm_classes[spec.key] = self.warm_classes.pop(spec.key, spec)
         if len(self.warm_classes) > MAX_CLASSES:
             del self.warm_classes[next(iter(self.warm_classes))]
 
     def wanted_warm(self) -> Wanted:
-        rules = self.world.policy.warm
-        return (
-            self.warmth.wanted(self.now_ms, rules.boot_time, self.levels.forecasts.get(RENTED))
-            if rules
-            else _COLD
-        )
+        if not (rules := self.world.policy.warm):
+            return _COLD
+        forecast, level = self.levels.forecasts.get(RENTED), self.levels[RENTED].level
+        return self.warmth.wanted(self.now_ms, rules.boot_time, forecast, level)
 
     def count_levels(self, spec: Spec, host: Host, sign: int) -> None:
         terms, cpu = spec.terms, sign * spec.need[CPU]

@@ -13,7 +13,7 @@ from hcrs_streams.solver.masks import Numbering
 
 # The rows of `HostIndex.table`, which has a column for each host.
 SIZE, FREE = slice(0, 4), slice(4, 8)
-FAMILY, READY, OWNED, SERIAL, TENANT, WORKLOADS, FIRST_END, LAST_END = range(8, 16)
+FAMILY, READY, OWNED, SERIAL, TENANT, WORKLOADS, FIRST_END, LAST_END, PRICE = range(8, 17)
 
 
 def widened(table: Array, columns: int) -> Array:
@@ -38,7 +38,7 @@ class HostIndex:
     def _start_over(self) -> None:
         self.hosts: list[Host] = []
         self.columns: dict[Host, int] = {}
-        self.table = np.zeros((LAST_END + 1, 0))
+        self.table = np.zeros((PRICE + 1, 0))
         self.families = Numbering()
         self.tenants: dict[str, int] = {}
         # The columns that have changed, for each keeper of figures of its own. Starting over drops them.
@@ -74,7 +74,14 @@ class HostIndex:
             else -1
         )
         facts = (self.families[host.family], is_ready, host.rented_ms is None, host.serial, tenant, len(ends))
-        return (*size, *add(size, host.used, -1), *facts, min(ends, default=0), max(ends, default=0))
+        return (
+            *size,
+            *add(size, host.used, -1),
+            *facts,
+            min(ends, default=0),
+            max(ends, default=0),
+            host.price,
+        )
 
     def suitable(self, spec: Spec, also: Callable[[Family], bool] | None = None) -> Array:
         """The columns of the hosts that could take the workload if they were empty."""

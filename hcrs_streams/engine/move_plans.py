@@ -97,13 +97,12 @@ class Planner:
 
     def _in_buffer(self, change: Change, work: list[Workload]) -> list[Workload]:
         """The work that would take the owned room which is kept for what spot may lose."""
-        cpu = -sum(w.spec.need[CPU] for w in work if w.host and w.host.rented_ms is None)
-        refused: list[Workload] = []
-        for workload in (w for host, some in change.places.items() if host.rented_ms is None for w in some):
-            cpu += workload.spec.need[CPU]
-            if refused or (cpu > 0 and self.asker.takes_buffer(cpu)):
-                refused.append(workload)
-        return refused
+        if not (buffer := self.asker.buffer()):
+            return []
+        freed = sum(w.spec.need[CPU] for w in work if w.host and w.host.family in buffer.families)
+        coming = (w for host, some in change.places.items() if host.family in buffer.families for w in some)
+        spare = freed + max(0, buffer.spare)
+        return [workload for workload in coming if (spare := spare - workload.spec.need[CPU]) < 0]
 
     def _over_budget(self, charges: dict[Workload, int]) -> list[Workload]:
         """The second copies that no longer fit their budget once the earlier ones are charged."""

@@ -18,8 +18,15 @@ def _bound_for(host: Host) -> str:
 
 def analyse(round_: Round) -> None:
     rules = round_.state.world.policy.os_balance
-    if rules and round_.has_reached(rules.every):
+    if rules and (round_.has_reached(rules.every) or round_.has_new_policy):
         _Analysis(round_, rules).run()
+
+
+def approved(round_: Round, subject: str) -> None:
+    os, _, name = subject.partition(" ")
+    host, rules = round_.state.hosts[name], round_.state.world.policy.os_balance
+    if rules and _Analysis(round_, rules).still_wants(host, os):
+        switches.drain(round_, host, os, is_ordered=True)
 
 
 class _Analysis:
@@ -36,17 +43,28 @@ class _Analysis:
         for amounts, hosts in ((self.capacity, serving), (self.switchable, self.nodes)):
             for host in hosts:
                 amounts[_bound_for(host)] += host.capacity[CPU]
-        self.demand = Amounts()
+        self.mixed, self.demand = self.signals.mixed() if self.nodes else {}, Amounts()
+        for name, amounts in self.mixed.items():
+            for os, amount in amounts.items():
+                self.demand[os] += amount * rules.follow[name] // MICRO  # type: ignore[index]
+
+    def still_wants(self, host: Host, os: str) -> bool:
+        if host not in self.nodes or not self._may_switch(host, os):
+            return False
+        missing = self._windows_wanted() - self.switchable["windows"]
+        return self._helps(host, os, missing if os == "windows" else -missing)
+
+    def _may_switch(self, host: Host, os: str) -> bool:
+        return host.machine.os != os and not (host.switch or switch_refusal(host, os))
+
+    def _helps(self, host: Host, os: str, missing: int) -> bool:
+        return 2 * missing > host.capacity[CPU] and self._pays(host, os, missing)
 
     def run(self) -> None:
         if not (total := self.switchable.total()):
             return
-        mixed = self.signals.mixed()
-        for name, amounts in mixed.items():
-            for os, amount in amounts.items():
-                self.demand[os] += amount * self.rules.follow[name] // MICRO  # type: ignore[index]
         wanted, present = self._windows_wanted(), self.switchable["windows"]
-        cores = {name: {os: amounts[os] / MILLI for os in _OTHER} for name, amounts in mixed.items()}
+        cores = {name: {os: amounts[os] / MILLI for os in _OTHER} for name, amounts in self.mixed.items()}
         shares = {"windows": round(present / total, 4), "windows_wanted": round(wanted / total, 4)}
         aligned = round(1 - abs(wanted - present) / total, 4)
         self.round.note(
@@ -78,12 +96,11 @@ class _Analysis:
         free = [
             host
             for host in self.nodes
-            if host.machine.os != os
-            and not (host.switch or switch_refusal(host, os))
+            if self._may_switch(host, os)
             and now_ms - host.switched_ms >= self.rules.boot_time + self.rules.minimum_stay
         ]
         for host in sorted(free, key=lambda host: (self._drain_ms(host), host.serial)):
-            if room > 0 and 2 * missing > host.capacity[CPU] and self._pays(host, os, missing):
+            if room > 0 and self._helps(host, os, missing):
                 self._switch(host, os)
                 room, missing = room - 1, missing - self._count(host, os)
 

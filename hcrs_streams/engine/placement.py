@@ -5,6 +5,7 @@ from collections.abc import Iterable
 import numpy as np
 
 from hcrs_streams.engine import order as lines
+from hcrs_streams.engine import warm
 from hcrs_streams.engine.asking import Allowances, Asker
 from hcrs_streams.engine.holds import Forecaster, Hold, as_claims, as_records, holds_of
 from hcrs_streams.engine.host_index import HostIndex
@@ -106,20 +107,20 @@ class Placer:
             state.world.facts(state.queue.head(n).spec).has_allowance for n in names
         ):
             return
-        specs, problem = asker.pose(
-            names, [min(wanted[line], len(state.queue[line])) for line in names], names
-        )
         rented = (host for hosts in state.world.rented.values() for host in hosts.values() if not host.is_up)
         booting = [
             h
             for h in rented
             if state.world.hears_instances or (h.rented_ms or 0) + rules.boot_time > state.now_ms
         ]
-        with self.solver.closing(problem, booting):
-            jobs, surveys = self.solver.solve(problem, 0, in_order=False)
-        with asker.explained(round_, specs, surveys):
-            for target in self.solver.targets(jobs):
-                asker.gate.commit(round_, target, names, specs)
+        for line in names:
+            specs, problem = asker.pose([line], [min(wanted[line], len(state.queue[line]))], [line])
+            dear = warm.room_for(state, self.forecaster.index, line, wanted[line]).dear
+            with self.solver.closing(problem, [*booting, *dear]):
+                jobs, surveys = self.solver.solve(problem, 0, in_order=False)
+            with asker.explained(round_, specs, surveys):
+                for target in self.solver.targets(jobs):
+                    asker.gate.commit(round_, target, [line], specs)
 
     def _worth_a_try(self, fresh: list[str], freed: set[str], roomier: set[Host]) -> list[str]:
         """Lines that may start although no host that they fit has gained room."""
@@ -167,6 +168,8 @@ class Placer:
         queue, asker = self.state.queue, self.asker
         if contended and not all(map(self._is_plain, names)):
             return names
+        # Only a plan that would reach into the buffer is cut short there, and the rest then keeps off it.
+        is_at_buffer = False
         while names := self._in_line(line for line in names if line in queue):
             batch, counts, allowances, room = [], [], Allowances(self.state), MAX_BATCH
             for line in names:
@@ -180,14 +183,16 @@ class Placer:
                     room -= count
             if not batch:
                 break
-            specs, problem = asker.pose(batch, counts)
+            specs, problem = asker.pose(batch, counts, keeps_buffer=is_at_buffer)
             jobs, surveys = self.solver.solve(problem, idle_ms, in_order=False)
             if contended and (jobs["site"] < 0).any():
                 break
+            targets, buffer = self.solver.targets(jobs), None if is_at_buffer else asker.buffer()
+            trimmed = buffer.trimmed(targets, specs) if buffer else None
+            targets = targets if trimmed is None else trimmed
             with asker.explained(round_, specs, surveys):
-                started = sum(
-                    asker.gate.commit(round_, target, batch, specs) for target in self.solver.targets(jobs)
-                )
-            if not started:
+                started = sum(asker.gate.commit(round_, target, batch, specs) for target in targets)
+            is_at_buffer |= trimmed is not None
+            if not started and trimmed is None:
                 break
         return names

@@ -35,12 +35,15 @@ class ReplicaPlacer:
         self.first = self.state.queue.head(line)
         self.spec: Spec = self.first.spec
         self.spread = self.spec.terms.spread if self.first.job else None
+        self.is_gang = self.first.job and self.spec.terms.gang
         self.owned_only = [line] * owned_only
+
+    def attempt(self) -> Attempt:
+        return self._gang() if self.is_gang else self._some()
 
     def place(self) -> Array | None:
         """Start what can start now. If nothing can, returns a survey that says why."""
-        is_gang = self.first.job and self.spec.terms.gang
-        attempt = self._gang() if is_gang else self._some()
+        attempt = self.attempt()
         if not attempt.targets:
             return attempt.surveys
         with self.asker.explained(self.round, [self.spec], attempt.surveys):
@@ -48,7 +51,7 @@ class ReplicaPlacer:
                 self.asker.gate.commit(self.round, target, [self.line], [self.spec])
                 for target in attempt.targets
             )
-        if is_gang and 0 < started < attempt.count:
+        if self.is_gang and 0 < started < attempt.count:
             raise RuntimeError(f"only {started} replicas of the gang {self.first.name} passed the rules")
         return None if started else attempt.surveys
 

@@ -24,7 +24,7 @@ class Round:
         self.roomier: dict[str, Host] = {}
         self.freed_tenants: set[str] = set()
         self.retry_all = False
-        self.fleet_changed = False
+        self.fleet_changed = self.has_new_policy = False
         # What decides which datasets and workloads are looked at again.
         self.tiers_changed = False
         self.has_interruptions = False
@@ -37,8 +37,8 @@ class Round:
         return bool(self.arrived or self.roomier or self.freed_tenants or self.retry_all)
 
     def has_reached(self, period_ms: int) -> bool:
-        """Whether this is the first round since a multiple of the period."""
-        return self.now_ms // period_ms > self.state.before_ms // period_ms
+        """Whether this is the first round at a multiple of the period, for which the engine sets a timer."""
+        return self.now_ms % period_ms == 0 and self.now_ms > self.state.before_ms
 
     def alert(self, reason: str, message: str, **subject: str) -> None:
         stamp = {"type": "alert", "time": self.time, "cell": self.state.world.cell}

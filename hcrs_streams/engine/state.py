@@ -148,7 +148,7 @@ class State(Leases):
         if not self.world.open_regions:
             return
         live = {workload.spec.key for workload in self.workloads.values()}
-        live.update(listing.spec.key for listing in self.world.datasets.values())
+        live.update(self.warm_classes, (listing.spec.key for listing in self.world.datasets.values()))
         self.world.open_regions = {
             key: regions for key, regions in self.world.open_regions.items() if key in live
         }

@@ -136,6 +136,7 @@ class Recommendation(Decision):
     subject: str
     message: str
     saving_per_hour: float
+    count: NotRequired[int]
     cost_per_hour: NotRequired[float]
     expires: str
     tenant: NotRequired[str]

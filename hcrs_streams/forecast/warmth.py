@@ -46,16 +46,23 @@ class _Class:
     # how long it would have been idle. The last place is for those that none would.
     needs: list[int] = field(default_factory=lambda: [0] * (len(KEEPS) + 1))
     idle_ms: list[int] = field(default_factory=lambda: [0] * (len(KEEPS) + 1))
+    # Of the last instance that it had to itself at first: the price, and how many of the class fit there.
+    rent: int = 0
+    rented_slots: int = 1
+
+    def use(self, at_ms: int) -> int:
+        """Its `slot_ms` if it were advanced to then."""
+        halvings = max(0, at_ms // HALF_LIFE_MS - self.at_ms // HALF_LIFE_MS)
+        return (self.slot_ms >> halvings) + self.running * min(max(0, at_ms - self.at_ms), HALF_LIFE_MS)
 
     def advance(self, now_ms: int) -> None:
+        self.slot_ms = self.use(now_ms)
         if halvings := now_ms // HALF_LIFE_MS - self.at_ms // HALF_LIFE_MS:
             self.starts >>= halvings
-            self.slot_ms >>= halvings
             self.instance_ms >>= halvings
             self.needs = [count >> halvings for count in self.needs]
             self.idle_ms = [time >> halvings for time in self.idle_ms]
         elapsed_ms, self.at_ms = min(now_ms - self.at_ms, HALF_LIFE_MS), now_ms
-        self.slot_ms += self.running * elapsed_ms
         self.instance_ms += -(-self.running // self.per_instance) * elapsed_ms
 
     def best_keep(self, keeps_ms: list[int], boot_ms: int) -> int:
@@ -105,6 +112,15 @@ class Warmth:
             del kind.left_ms[: bisect_left(kind.left_ms, now_ms - keeps_ms[-1])]
         kind.running += 1
 
+    def note_rent(self, key: str, price: int, is_first: bool) -> None:
+        """Of the instance on which the class has just `started`, and whether that had no other work."""
+        kind = self._classes[key]
+        if is_first or not kind.rent:
+            kind.rent, kind.rented_slots = price, kind.per_instance
+
+    def rent(self, key: str) -> tuple[int, int]:
+        return self._classes[key].rent, self._classes[key].rented_slots
+
     def ended(self, key: str, now_ms: int) -> None:
         if (kind := self._classes.get(key)) and kind.running:
             kind.advance(now_ms)
@@ -112,20 +128,16 @@ class Warmth:
             kind.left_ms.append(now_ms)
             del kind.left_ms[:-MAX_SLOTS]
 
-    def wanted(self, now_ms: int, boot_ms: int, forecast: Forecast | None = None) -> Wanted:
-        """`forecast` is of the summed sizes of the running work.
+    def wanted(self, now_ms: int, boot_ms: int, forecast: Forecast | None = None, level: int = 0) -> Wanted:
+        """`forecast` is of the summed sizes of the running work, which are now `level`.
 
-        From one boot before each hour, its low bound is held ready, shared among the classes as past use was.
+        From one boot before each hour, what its low bound lacks is held ready.
         """
         sure, again_ms = _sure_demand(forecast, now_ms, boot_ms) if forecast else (0, None)
-        uses = {
-            key: kind.slot_ms >> now_ms // HALF_LIFE_MS - kind.at_ms // HALF_LIFE_MS
-            for key, kind in (self._classes.items() if sure else ())
-        }
-        total = sum(use * self._classes[key].size for key, use in uses.items())
-        slots = {}
+        hour_ms = (now_ms + boot_ms) // HOUR_MS * HOUR_MS - boot_ms
+        ahead, slots = self._shares(sure, level, hour_ms) if sure > level else {}, {}
         for key, kind in self._classes.items():
-            free = min(MAX_SLOTS, sure * uses[key] // total - kind.running) if total else 0
+            free = ahead.get(key, 0)
             if kind.left_ms and kind.left_ms[-1] + kind.keep_ms > now_ms:
                 first = bisect_right(kind.left_ms, now_ms - kind.keep_ms)
                 free, due_ms = max(free, len(kind.left_ms) - first), kind.left_ms[first] + kind.keep_ms
@@ -133,6 +145,15 @@ class Warmth:
             if free > 0:
                 slots[key] = free
         return Wanted(slots, again_ms)
+
+    def _shares(self, sure: int, level: int, at_ms: int) -> dict[str, int]:
+        """The slots that are lacking go to the classes that run below their part of past use."""
+        classes = self._classes
+        uses = {key: kind.use(at_ms) for key, kind in classes.items()}
+        total = sum(use * classes[key].size for key, use in uses.items()) or 1
+        below = {key: max(0, sure * use // total - classes[key].running) for key, use in uses.items()}
+        asked = sum(count * classes[key].size for key, count in below.items()) or 1
+        return {key: min(MAX_SLOTS, count, count * (sure - level) // asked) for key, count in below.items()}
 
     def rows(self) -> list[list[Any]]:
         return [[key, *astuple(kind)] for key, kind in self._classes.items()]

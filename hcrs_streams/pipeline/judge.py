@@ -60,6 +60,7 @@ class Judge:
                     *(each.spec for each in live),
                     *(d.spec for d in state.world.datasets.values()),
                     *listed,
+                    *state.warm_classes.values(),
                 ]
                 stored, added = (), {spec.key for spec in specs}
                 out += self._denials(live, staged=True) if is_policy else []

@@ -191,8 +191,7 @@ def sharing_refusal(world: World, spec: Spec, host: Host, gpus: Sequence[int]) -
         if not all(0 <= device < len(free) and free[device] >= share for device in gpus):
             return Rule.CAPACITY
     for name, amount in spec.named.items():
-        offered = host.machine.resources.named.get(name, 0)
-        if name not in world.site_resources and host.named_used.get(name, 0) + amount > offered:
+        if name not in world.site_resources and amount > host.named_free(name):
             return Rule.CAPACITY
     # A tenant that is already on the host has passed this test against all the others.
     if spec.tenant not in host.tenants and not may_share(world, spec.tenant, host.tenants):

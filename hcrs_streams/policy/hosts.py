@@ -274,6 +274,9 @@ class Host:
         assert isinstance(self.machine, Offer)
         return self.machine.key
 
+    def named_free(self, name: str) -> int:
+        return self.machine.resources.named.get(name, 0) - self.named_used.get(name, 0)
+
     def gpu_free(self) -> list[int]:
         """Thousandths free on each device. Others' GPUs are taken to be the last ones that we leave idle."""
         total = self.capacity[GPU]

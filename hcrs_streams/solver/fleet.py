@@ -183,7 +183,7 @@ class Fleet:
 
 def _named_free(host: Host) -> dict[str, int]:
     offered = host.machine.resources.named
-    return offered and {name: amount - host.named_used.get(name, 0) for name, amount in offered.items()}
+    return offered and {name: host.named_free(name) for name in offered}
 
 
 def _expected_end(workload: Workload) -> int:

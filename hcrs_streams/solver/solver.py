@@ -1,6 +1,6 @@
 """From classes of waiting work to proposed placements, with the reasons."""
 
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 
@@ -11,10 +11,10 @@ from hcrs_streams.events.models import CPU, MAX_GPUS, OfferKey
 from hcrs_streams.events.quantities import HOUR_MS, MICRO
 from hcrs_streams.events.reasons import Rule
 from hcrs_streams.forecast.history import History
-from hcrs_streams.policy.hosts import OWNED, PURCHASE, Claim, Family, Host
+from hcrs_streams.policy.hosts import Claim, Family, Host
 from hcrs_streams.policy.world import World
 from hcrs_streams.solver import tuning
-from hcrs_streams.solver.layout import CODE, RULES, TERM_NAMES, Array, Problem
+from hcrs_streams.solver.layout import CODE, LIMIT, RULES, TERM_NAMES, Array, Problem
 from hcrs_streams.solver.search import Solution, search
 from hcrs_streams.solver.strategies import strategy_named
 from hcrs_streams.solver.tables import Tables
@@ -117,24 +117,30 @@ class Solver:
         finally:
             problem.sites["open"][rows] = were_open
 
-    def owned_room(self) -> float:
-        """Free millicores on the ready nodes, as of the last `sync`."""
-        fleet = self.tables.fleet
-        sites, owned = fleet.sites[: len(fleet.hosts)], self._families_of(OWNED)
-        busy = sites["room"][:, CPU][sites["open"] & np.isin(sites["family"], owned)].sum()
-        return float(busy) + sum(
-            len(hosts) * (kind[1][CPU] - kind[3][CPU]) for kind, hosts in fleet.idle.items()
-        )
+    @contextmanager
+    def renting_only(self, problem: Problem) -> Iterator[None]:
+        problem.pools[problem.supply["pool"][: len(self.tables.kinds), LIMIT]] = 0
+        with self.closing(problem, self.tables.fleet.rows):
+            yield
 
-    def _families_of(self, purchase: str) -> list[int]:
-        return [
-            number for family, number in self.tables.masks.families.items() if family[PURCHASE] == purchase
-        ]
+    def has_hosts(self, family: Family) -> bool:
+        return self.tables.fleet.ready[self.tables.masks.families[family]] > 0
 
-    def as_last_resort(self, problem: Problem, purchase: str, rows: list[int]) -> Problem:
+    def free_cpu(self, families: Collection[Family]) -> float:
+        """Millicores on the ready hosts, as of the last `sync`."""
+        fleet, numbers = self.tables.fleet, [self.tables.masks.families[family] for family in families]
+        sites = fleet.sites[: len(fleet.hosts)]
+        busy = sites["room"][:, CPU][sites["open"] & np.isin(sites["family"], numbers)].sum()
+        idle = ((kind, hosts) for kind, hosts in fleet.idle.items() if kind[0] in families)
+        return float(busy) + sum(len(hosts) * (kind[1][CPU] - kind[3][CPU]) for kind, hosts in idle)
+
+    def as_last_resort(
+        self, problem: Problem, is_avoided: Callable[[Family], bool], rows: list[int]
+    ) -> Problem:
         """These classes avoid such machines. That is a price and no rule, so nothing waits because of it."""
         terms = problem.terms[problem.classes["profile"]]
-        terms["rate"][np.ix_(rows, self._families_of(purchase))] += tuning.LAST_RESORT
+        avoided = [number for family, number in self.tables.masks.families.items() if is_avoided(family)]
+        terms["rate"][np.ix_(rows, avoided)] += tuning.LAST_RESORT
         problem.classes["profile"] = np.arange(len(terms))
         return problem._replace(terms=terms)
 

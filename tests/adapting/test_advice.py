@@ -1,5 +1,14 @@
 from tests.adapting.test_moves import movable, moves
-from tests.kit import HOUR, OHIO, complete, manifest, node, offer, policy
+from tests.kit import (
+    HOUR,
+    OHIO,
+    complete,
+    manifest,
+    node,
+    offer,
+    policy,
+    when,
+)
 
 
 def approve(recommendation):
@@ -29,9 +38,9 @@ def test_a_recommendation_expires_is_made_again_and_can_be_outdated(s):
     first = s.at(1, policy(advisory="purchases"), offer("m", 0.3, limit=1), manifest("a")).one(
         "recommendation"
     )
-    second = s.at(2 * HOUR).one("recommendation")
-    assert s.at(2 * HOUR + 1, approve(first)).brief() == ["refusal unknown_recommendation"]
-    assert s.at(2 * HOUR + 2, complete("a"), approve(second)).brief()[-1] == "refusal outdated"
+    second = s.at(1.5 * HOUR).one("recommendation")
+    assert s.at(1.5 * HOUR + 1, approve(first)).brief() == ["refusal unknown_recommendation"]
+    assert s.at(1.5 * HOUR + 2, complete("a"), approve(second)).brief()[-1] == "refusal outdated"
 
 
 def test_a_move_is_recommended_once_with_its_saving(s):
@@ -85,3 +94,50 @@ def test_an_approval_moves_no_work_that_others_have_come_near(s):
     advice = s.at(60).one("recommendation")
     s.at(70, manifest("app", near={"workload": "db"})).one("allocation")
     assert not moves(s.at(80, approve(advice)))
+
+
+def test_an_approval_rents_about_what_was_recommended(s):
+    s.at(1, policy(advisory="purchases"), offer("m", 1.0), manifest("a", 8)).one("recommendation")
+    s.at(2, *(manifest(f"b{n}", 8) for n in range(200)))
+    (listed,) = s.cell.state.recommendations.values()
+    rented = s.at(3, approve(listed)).of("provision")
+    assert sum(d["price_per_hour"] for d in rented) == listed["cost_per_hour"] == 1
+    assert s.decisions.of("recommendation")[-1]["count"] == 200
+
+
+def test_a_purchase_that_has_become_dearer_is_recommended_anew(s):
+    advice = s.at(1, policy(advisory="purchases"), offer("m", 1.0), manifest("a", 8)).one("recommendation")
+    made = s.at(2, offer("m", 3.0), approve(advice))
+    assert (made.one("refusal")["reason"], made.one("recommendation")["cost_per_hour"]) == ("outdated", 3)
+
+
+def test_a_purchase_for_a_spread_states_its_cost(s):
+    work = manifest("a", 1, count=8, spread="host")
+    advice = s.at(1, policy(advisory="purchases"), offer("m", 1.0), work).one("recommendation")
+    assert len(s.at(2, approve(advice)).of("provision")) == advice["cost_per_hour"]
+
+
+def test_a_purchase_counts_only_what_the_quota_allows(s):
+    rules = policy(advisory="purchases", tenants={"acme": {"quota": {"cpu": 16}}})
+    advice = s.at(1, rules, offer("m", 1.0), manifest("a", 8, count=50)).one("recommendation")
+    assert len(s.at(2, approve(advice)).of("provision")) == advice["cost_per_hour"]
+
+
+def test_work_with_a_deadline_that_waits_for_approval_has_something_to_approve(s):
+    work = manifest("a", 8, lease="1h", deadline=when(12 * HOUR))
+    advice = s.at(1, policy(advisory="purchases"), offer("m", 1.0), work).one("recommendation")
+    assert s.at(2, approve(advice)).rented() == ["m"]
+
+
+def test_an_expired_purchase_is_recommended_again_at_once(s):
+    s.at(1, policy(advisory="purchases"), offer("m", 1.0), manifest("a", 8)).one("recommendation")
+    s.at(1.9 * HOUR).one("recommendation")
+
+
+def test_a_switch_that_is_no_longer_wanted_is_outdated(s):
+    rules = policy(advisory="switches", os_balance={"follow": {"pending_workload": 1, "current_activity": 1}})
+    nodes = (node(f"n{n}", bootable_os=["linux", "windows"]) for n in range(2))
+    s.at(1, rules, *nodes, manifest("win", 8, os="windows"))
+    advice = s.decisions.of("recommendation")[0]
+    s.at(600, complete("win"), manifest("lin", 8, count=4))
+    assert s.at(1200, approve(advice)).brief() == ["refusal outdated"]

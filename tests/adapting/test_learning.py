@@ -129,3 +129,17 @@ def test_a_live_scheduler_trains_in_another_process_and_does_not_wait(s, monkeyp
     eventually(lambda: s.cell.decide(ms(DAY + 2), [validate(tick)]) or levels.forecasts, 60)
     s.commit()
     assert levels.expected("cpu/windows", ms(DAY + 12 * HOUR)) == 21_000
+
+
+def test_the_buffer_holds_back_its_own_size_and_no_more(s):
+    s.at(0, *POOLS, offer("full", 1.0), *(spot(f"w{n}") for n in range(4)))
+    s.at(60, instance(s.decisions.of("provision")[0]["host"], "interrupted"))
+    s.at(100, *(node(f"n{n}", 64, "256Gi") for n in range(10)))
+    made = s.at(101, *(manifest(f"job{n}", 8) for n in range(80)))
+    assert len(made.of("provision")) <= 4
+
+
+def test_no_buffer_is_held_on_a_node_that_spot_work_cannot_use(s):
+    s.at(0, *POOLS, offer("win", 2.0, os="windows"), *(spot(f"w{n}") for n in range(4)))
+    s.at(60, instance(s.decisions.of("provision")[0]["host"], "interrupted"))
+    assert s.at(100, node("n1", os="windows"), manifest("job", 8, os="windows")).hosts() == {"job": "n1"}

@@ -1,7 +1,18 @@
 import pytest
 
 from hcrs_streams.events.codec import InvalidEvent, validate
-from tests.kit import HOME, HOUR, MINUTE, complete, hcrs, heartbeat, manifest, node, policy
+from tests.kit import (
+    HOME,
+    HOUR,
+    MINUTE,
+    Scheduler,
+    complete,
+    hcrs,
+    heartbeat,
+    manifest,
+    node,
+    policy,
+)
 
 MANAGER = {"linux": "slurm", "windows": "hpc-pack"}
 
@@ -138,3 +149,15 @@ def test_a_node_is_not_switched_when_that_costs_more_than_it_gains(s):
 def test_the_policy_needs_one_proportion():
     with pytest.raises(InvalidEvent, match="either"):
         validate(policy(os_balance={}))
+
+
+def test_a_restart_does_not_change_when_the_first_analysis_runs():
+    def run(restarts):
+        s = Scheduler()
+        s.at(0, policy(heartbeat_timeout="1d"), node("n1", bootable_os=["linux", "windows"]))
+        s.at(10, heartbeat("n1"))
+        s.restart() if restarts else None
+        s.at(2000, heartbeat("stranger"))
+        return s.at(2000, policy("2", heartbeat_timeout="1d", os_balance={"windows": 1})).brief()
+
+    assert run(False) == run(True)
