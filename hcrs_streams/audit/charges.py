@@ -10,6 +10,7 @@ from hcrs_streams.events.codec import Json
 from hcrs_streams.events.models import CPU, STORAGE
 from hcrs_streams.events.quantities import DAY_MS, HOUR_MS, MICRO, MILLI
 from hcrs_streams.policy import prices
+from hcrs_streams.policy.catalog import Listing
 from hcrs_streams.policy.hosts import ATTACHED_STORAGE, Host
 from hcrs_streams.policy.world import World
 
@@ -60,13 +61,16 @@ def _rates(world: World, host: Host) -> Iterator[_Rate]:
             yield Item("storage", *owner), prices.storage_rate(world, size), size / 2**30
 
 
-def _copy_rates(world: World) -> Iterator[_Rate]:
+def _copy_item(world: World, listing: Listing, region: str, tier: str) -> Item:
     """A dataset stands in the place of a workload, and its tier in that of an instance type."""
+    dataset, tags = listing.dataset, tuple(world.tag_names(listing.spec))
+    return Item("storage", "", region, "dataset", tier, dataset.tenant, dataset.id, tags)
+
+
+def _copy_rates(world: World) -> Iterator[_Rate]:
     for listing in world.datasets.values():
         if copy := listing.copy:
-            dataset, tags = listing.dataset, tuple(world.tag_names(listing.spec))
-            item = Item("storage", "", copy.region, "dataset", copy.tier, dataset.tenant, dataset.id, tags)
-            yield item, listing.cost, dataset.size / 2**30
+            yield _copy_item(world, listing, *copy[:2]), listing.cost, listing.dataset.size / 2**30
 
 
 class ChargeMeter(Meter):
@@ -95,6 +99,13 @@ class ChargeMeter(Meter):
             if rest_of_minimum := state.bill.totals["cloud"] - billed:
                 item, _, _ = next(_rates(state.world, host))
                 self._sums[item][0] += rest_of_minimum / (HOUR_MS * MICRO)
+        elif kind in ("materialize", "drop"):
+            listing = state.world.datasets[f"{record['tenant']}/{record['dataset']}"]
+            billed = state.bill.totals["storage"]
+            super().on_record(record, line)
+            if at_once := state.bill.totals["storage"] - billed:
+                item = _copy_item(state.world, listing, record["region"], record["tier"])
+                self._sums[item][0] += at_once / (HOUR_MS * MICRO)
         else:
             super().on_record(record, line)
 

@@ -9,9 +9,10 @@ from hcrs_streams.engine import snapshot
 from hcrs_streams.events.codec import Json, Spec
 from hcrs_streams.events.policy import Classification
 from hcrs_streams.events.quantities import HOUR_MS
+from hcrs_streams.events.reasons import Released
 from hcrs_streams.pipeline.recovery import Replayer
 from hcrs_streams.policy import checks
-from hcrs_streams.policy.catalog import Listing
+from hcrs_streams.policy.catalog import Copy, Listing
 from hcrs_streams.policy.hosts import NEVER_MS, REGION, Workload
 
 NEXT_POLICY, RECLASSIFIED, INVALIDATED = "next_policy", "reclassified", "invalidated"
@@ -81,22 +82,30 @@ class _Tracker(Replayer):
         if kind == "round":
             self.on_commit()
         name = f"{record['tenant']}/{record['id']}" if kind == "dataset" else ""
+        reader = self.state.workload_of(record) if kind == "release" and self.state.world.datasets else None
+        read = reader and reader.reads
         super().on_record(record, line)
         if kind == "allocation":
             self._begin_work(self.state.workload_of(record))
         elif kind == "materialize":
-            self._begin_copy(self.state.world.datasets[f"{record['tenant']}/{record['dataset']}"])
+            listing = self.state.world.datasets[f"{record['tenant']}/{record['dataset']}"]
+            self._begin_copy(listing, listing.copy)
         elif kind in ("invalidate", "drop"):
-            copy = (record[part] for part in ("region", "tier", "version"))
-            self._end(
-                _copy_key(f"{record['tenant']}/{record['dataset']}", *copy), record.get("reason", INVALIDATED)
-            )
+            listing = self.state.world.datasets[f"{record['tenant']}/{record['dataset']}"]
+            copy = Copy(record["region"], record["tier"], record["version"])
+            self._end_copy(listing, copy, record.get("reason", INVALIDATED))
+        elif kind == "delist":
+            self._end_former_copies(f"{record['tenant']}/{record['dataset']}")
         elif kind == "dataset":
             tags = self.state.world.datasets[name].dataset.classifications
             self._rules_changed |= self._dataset_tags.get(name, tags) != tags
             self._dataset_tags[name] = tags
         elif kind == "release":
             self._end(record["allocation"], record["reason"])
+            if reader and read and (held := self.state.world.dataset_of(reader.spec)) and held.copy != read:
+                self._end_copy(
+                    held, read, Released.MOVED if read.version == held.dataset.version else INVALIDATED
+                )
         elif kind == "policy":
             self._rules_changed = True
         elif kind == "alert" and self.state.now_ms in self._question.period:
@@ -116,17 +125,29 @@ class _Tracker(Replayer):
         for workload in (*self.state.workloads.values(), *self.state.leaving.values()):
             self._begin_work(workload)
         for listing in world.datasets.values():
-            self._begin_copy(listing)
+            for copy in (listing.copy, *(reader.reads for reader in self.state.running_readers(listing))):
+                self._begin_copy(listing, copy)
 
     def _begin_work(self, workload: Workload) -> None:
         if (host := workload.host) and workload.allocation:
             what = {"workload": workload.id, "allocation": workload.allocation, "host": host.name}
             self._begin(workload.allocation, workload.spec, host.family[REGION], what)
 
-    def _begin_copy(self, listing: Listing) -> None:
-        if copy := listing.copy:
+    def _begin_copy(self, listing: Listing, copy: Copy | None) -> None:
+        if copy:
             what = {"dataset": listing.dataset.id, "version": copy.version, "tier": copy.tier}
             self._begin(_copy_key(listing.name, *copy), listing.spec, copy.region, what)
+
+    def _end_copy(self, listing: Listing, copy: Copy, reason: str) -> None:
+        """One that is superseded lies where it is for as long as work reads it."""
+        is_read = any(reader.reads == copy for reader in self.state.running_readers(listing))
+        if not (is_read and reason in (Released.MOVED, INVALIDATED)):
+            self._end(_copy_key(listing.name, *copy), str(reason))
+
+    def _end_former_copies(self, name: str) -> None:
+        for reader in (w for host in self.state.hosts_reading(name) for w in host.work.values()):
+            if reader.reads:
+                self._end(_copy_key(name, *reader.reads), str(Released.EXPIRED))
 
     def _begin(self, key: str, spec: Spec, region: str, what: Json) -> None:
         world, asked = self.state.world, self._question

@@ -1,28 +1,26 @@
 """Keeps one copy of each dataset on the cheapest storage tier that its rules allow."""
 
+from functools import partial
+
 from hcrs_streams.engine import reports
 from hcrs_streams.engine.orders import Orders
 from hcrs_streams.engine.round import Round
 from hcrs_streams.events.codec import Input, Json
-from hcrs_streams.events.datasets import Storage
-from hcrs_streams.events.quantities import HOUR_MS, MICRO, MILLI, MONTH_HOURS
+from hcrs_streams.events.datasets import Dataset, Storage
+from hcrs_streams.events.quantities import HOUR_MS, MICRO, MONTH_HOURS
 from hcrs_streams.events.reasons import Rejected, Released, Unchanged, Waits
-from hcrs_streams.policy import checks
+from hcrs_streams.policy import checks, prices
 from hcrs_streams.policy.catalog import Copy, Listing
 from hcrs_streams.policy.world import World
 
 MAX_DATASETS = 10_000
-_GIB = 2**30
 
 
 def declare(orders: Orders, given: Input) -> None:
     round_, world, dataset = orders.round, orders.state.world, given.event
     former = world.datasets.get(name := f"{dataset.tenant}/{dataset.id}")
 
-    def answer(kind: str, reason: str, message: str) -> None:
-        fields = {"tenant": dataset.tenant, "dataset": dataset.id, "reason": str(reason), "message": message}
-        round_.decide(kind, fields, dataset.request_id)
-
+    answer = partial(_answer, round_, dataset)
     if unknown := [tag for tag in dataset.classifications if tag not in world.tags]:
         round_.ignore(given)
         answer("refusal", Rejected.UNKNOWN_CLASSIFICATION, checks.undefined(unknown[0], world.tags))
@@ -38,17 +36,17 @@ def declare(orders: Orders, given: Input) -> None:
     if listing.copy and listing.copy.version != dataset.version:
         _decide(round_, "invalidate", listing, listing.copy)
     _settle(round_, listing, is_declared=True)
-    if not listing.copy:
-        answer(
-            "pending",
-            Waits.NO_TIER,
-            "no storage tier that its rules allow is known; it is read at its source",
-        )
-    elif round_.state.seq == seq:
+    if round_.state.seq == seq:
         answer("duplicate", Unchanged.ALREADY_SEEN, "its copy stays where it is, under a fresh lease")
     if not former or former.spec.key != listing.spec.key:
         # Work that is near a dataset carries its tags.
         reports.review(orders, round_.state.hosts_reading(name))
+        orders.unpark_uncovered()
+
+
+def _answer(round_: Round, dataset: Dataset, kind: str, reason: str, message: str) -> None:
+    fields = {"tenant": dataset.tenant, "dataset": dataset.id, "reason": str(reason), "message": message}
+    round_.decide(kind, fields, dataset.request_id)
 
 
 def settle_all(round_: Round) -> None:
@@ -77,6 +75,9 @@ def _settle(round_: Round, listing: Listing, is_declared: bool) -> None:
             old,
             {"reason": str(Released.POLICY_CHANGED if is_forbidden else Released.MOVED)},
         )
+    if not new and (old or is_declared):
+        message = "no storage tier that its rules allow is known; it is read at its source"
+        _answer(round_, listing.dataset, "pending", Waits.NO_TIER, message)
 
 
 def _suits(world: World, listing: Listing, tier: Storage) -> bool:
@@ -89,14 +90,10 @@ def _hourly_cost(world: World, listing: Listing, tier: Storage) -> int:
     """Micro-dollars for keeping it, reading it, and bringing it there, over its lease or a month."""
     dataset = listing.dataset
     stay_ms = dataset.lease or MONTH_HOURS * HOUR_MS
-    kept = dataset.size * tier.price_per_gb_month * max(stay_ms, tier.minimum_stay) // (MONTH_HOURS * stay_ms)
+    kept = prices.keeping_rate(dataset, tier) * max(stay_ms, tier.minimum_stay)
     is_there = listing.copy == (tier.region, tier.tier, dataset.version)
-    brought = (
-        0
-        if is_there
-        else dataset.size * world.egress_per_gb(dataset.region, tier.region) * HOUR_MS // stay_ms
-    )
-    return (kept + brought) // _GIB + dataset.access.mb_per_hour * tier.read_price_per_gb // MILLI
+    brought = 0 if is_there else prices.transfer(world, dataset, tier.region) * HOUR_MS
+    return (kept + brought) // stay_ms + prices.reading_rate(dataset, tier)
 
 
 def keep_time(orders: Orders) -> None:

@@ -10,7 +10,7 @@ from hcrs_streams.events.models import GPU, Vector, instance_name
 from hcrs_streams.events.quantities import MICRO, MILLI
 from hcrs_streams.events.reasons import Rule
 from hcrs_streams.policy import checks, prices
-from hcrs_streams.policy.catalog import Copy
+from hcrs_streams.policy.catalog import SOURCE, Copy
 from hcrs_streams.policy.hosts import Host, Workload, add
 from hcrs_streams.policy.world import World
 from hcrs_streams.solver.solver import Target
@@ -61,7 +61,7 @@ class Gate:
         if cause:
             fields |= {"replaces": workload.allocation, "cause": str(cause)}
         if spec.terms.near and (listing := world.dataset_of(spec)):
-            copy = listing.copy or Copy(listing.region, "source", listing.dataset.version)
+            copy = listing.copy or Copy(listing.region, SOURCE, listing.dataset.version)
             fields["dataset"] = {"id": listing.dataset.id, **copy._asdict()}
         fields["id"], fields["cost_per_hour"] = f"a-{world.cell}-{state.seq + 1}", cost / MICRO
         if spec.tenant in world.accounts:

@@ -1,6 +1,8 @@
 """The part of a cell's state that is about datasets, warm capacity, and the levels that are forecast."""
 
 from collections import Counter
+from collections.abc import Iterator
+from dataclasses import replace
 from statistics import fmean
 
 from hcrs_streams.engine.inventory import Inventory
@@ -8,12 +10,13 @@ from hcrs_streams.engine.lines import tally
 from hcrs_streams.engine.timers import Timers
 from hcrs_streams.events.codec import Input, Json, Spec
 from hcrs_streams.events.models import CPU
-from hcrs_streams.events.quantities import HOUR_MS, MICRO
+from hcrs_streams.events.quantities import HOUR_MS
 from hcrs_streams.events.reports import Forecast
 from hcrs_streams.forecast.series import Levels
 from hcrs_streams.forecast.warmth import MAX_CLASSES, Wanted, Warmth
+from hcrs_streams.policy import prices
 from hcrs_streams.policy.catalog import Copy, Listing, spec_of_dataset
-from hcrs_streams.policy.hosts import Host
+from hcrs_streams.policy.hosts import Host, Workload
 
 OPERATING_SYSTEMS = ("linux", "windows")
 RENTED = "rented"
@@ -30,8 +33,9 @@ class Holdings(Inventory):
         self.levels = Levels()
         self.warmth = Warmth()
         self.warm_classes: dict[str, Spec] = {}
-        # How many live workloads ask to be near each dataset, and how many datasets each tenant has.
+        # How many live workloads ask to be near each dataset, where they run, and each tenant's count of datasets.
         self.readers: Counter[str] = Counter()
+        self._reading: dict[str, Counter[Host]] = {}
         self.datasets_by_tenant: Counter[str] = Counter()
         self.data_timers: Timers[Listing] = Timers()
         # Whether something that work can ask to be near has come, gone or moved since that work was tried.
@@ -103,12 +107,12 @@ class Holdings(Inventory):
         lease = given.event.lease
         listing = Listing(given, spec_of_dataset(given.event), lease and self.now_ms + lease)
         if former := self.world.datasets.get(listing.name):
-            listing.copy, listing.prefetch_ms, listing.cost = former.copy, former.prefetch_ms, former.cost
+            listing = replace(former, given=given, spec=listing.spec, expires_ms=listing.expires_ms)
             self._time(former, start=False)
         self.add_listing(listing)
+        self._price_copy(listing)
         if not former:
-            reading = self._running() if listing.name in self.readers else []
-            readers = sum(spec.need[CPU] for spec in reading if self.world.dataset_of(spec) is listing)
+            readers = sum(workload.spec.need[CPU] for workload in self.running_readers(listing))
             self.levels.start(f"io/{listing.name}", self.now_ms, readers)
 
     def add_listing(self, listing: Listing) -> None:
@@ -117,9 +121,19 @@ class Holdings(Inventory):
         self._time(listing, start=True)
         self._anchors_changed(listing.name in self.readers)
 
+    def count_reader(self, spec: Spec, host: Host, sign: int) -> None:
+        if spec.terms.near and spec.terms.near.dataset:
+            name = f"{spec.tenant}/{spec.terms.near.dataset}"
+            tally(self._reading.setdefault(name, Counter()), host, sign)
+            if not self._reading[name]:
+                del self._reading[name]
+
     def hosts_reading(self, name: str) -> list[Host]:
-        """Those whose work a change of the dataset may concern."""
-        return list(self.hosts.values()) if name in self.readers else []
+        return sorted(self._reading.get(name, ()), key=lambda host: host.serial)
+
+    def running_readers(self, listing: Listing) -> Iterator[Workload]:
+        work = (workload for host in self.hosts_reading(listing.name) for workload in host.work.values())
+        return (workload for workload in work if self.world.dataset_of(workload.spec) is listing)
 
     def note_copy(self, record: Json) -> None:
         listing, kind = self.world.datasets[f"{record['tenant']}/{record['dataset']}"], record["type"]
@@ -127,17 +141,34 @@ class Holdings(Inventory):
             self._plan_prefetch(listing)
             return
         if kind == "materialize":
-            listing.copy = Copy(record["region"], record["tier"], record["version"])
-            self.charge_copy(listing, round(record["cost_per_hour"] * MICRO))
+            self._replace_copy(listing, Copy(record["region"], record["tier"], record["version"]))
         elif kind == "drop" and listing.copy == (record["region"], record["tier"], record["version"]):
-            listing.copy = None
-            self.charge_copy(listing, 0)
+            self._replace_copy(listing, None)
         elif kind == "delist":
             self._time(listing, start=False)
             self.levels.stop(f"io/{listing.name}")
             del self.world.datasets[listing.name]
             tally(self.datasets_by_tenant, listing.dataset.tenant, -1)
         self._anchors_changed(listing.name in self.readers)
+
+    def _replace_copy(self, listing: Listing, copy: Copy | None) -> None:
+        """The rest of the old copy's minimum stay and the new one's transfer are billed at once."""
+        world, totals = self.world, self.bill.totals
+        if listing.copy:
+            tier = world.storage[listing.copy[:2]].event
+            left_ms = max(0, listing.copied_ms + tier.minimum_stay - self.now_ms)
+            totals["storage"] += prices.keeping_rate(listing.dataset, tier) * left_ms
+        if copy:
+            totals["storage"] += prices.transfer(world, listing.dataset, copy.region) * HOUR_MS
+        listing.copy, listing.copied_ms = copy, self.now_ms
+        self._price_copy(listing)
+
+    def _price_copy(self, listing: Listing) -> None:
+        cost = 0
+        if listing.copy:
+            tier = self.world.storage[listing.copy[:2]].event
+            cost = prices.keeping_rate(listing.dataset, tier) + prices.reading_rate(listing.dataset, tier)
+        self.charge_copy(listing, cost)
 
     def charge_copy(self, listing: Listing, cost: int) -> None:
         self.bill.copies += cost - listing.cost

@@ -12,10 +12,22 @@ from hcrs_streams.events.models import NOTHING
 from hcrs_streams.events.quantities import DAY_MS, HOUR_MS, MICRO, format_time, parse_time
 from hcrs_streams.events.reasons import Cause, Released
 from hcrs_streams.policy.accounts import Account
+from hcrs_streams.policy.catalog import SOURCE, Copy
 from hcrs_streams.policy.hosts import NEVER_MS, REGION, Host, Workload, add, domain_of
 
 TOKEN_LIFE_MS = DAY_MS
 REISSUE_AFTER_MS = 20 * HOUR_MS
+_OF_AN_ALLOCATION = (
+    "allocation",
+    "gpus",
+    "reads",
+    "site",
+    "cost",
+    "priority",
+    "token_ms",
+    "started_ms",
+    "endpoint",
+)
 _FINAL = (Released.COMPLETED, Released.EXPIRED)
 
 
@@ -90,6 +102,10 @@ class Leases(Roster):
             workload.expected_ms = self.history.started(spec, now_ms)
         workload.allocation, workload.gpus, workload.reason = decision["id"], tuple(decision["gpus"]), None
         workload.token_ms = now_ms
+        if (data := decision.get("dataset")) and data["tier"] != SOURCE:
+            workload.reads = Copy(data["region"], data["tier"], data["version"])
+        elif workload.reads:
+            workload.reads = None
         workload.expires_ms = None if expires is None else parse_time(expires)
         workload.cost, workload.priority = (
             round((decision.get("budget_per_hour") or decision["cost_per_hour"]) * MICRO),
@@ -136,7 +152,7 @@ class Leases(Roster):
     def _fall_back(self, workload: Workload, old: Workload) -> None:
         """The new allocation is lost, so the workload takes up the one that it was leaving."""
         assert old.host
-        for name in ("allocation", "gpus", "site", "cost", "priority", "token_ms", "started_ms", "endpoint"):
+        for name in _OF_AN_ALLOCATION:
             setattr(workload, name, getattr(old, name))
         workload.moved_ms, workload.is_pinned = self.now_ms, old.is_pinned
         self.occupy(workload, old.host, +1)
@@ -177,6 +193,8 @@ class Leases(Roster):
                 self._by_allocation[workload.allocation] = workload
             elif self._by_allocation[workload.allocation] is workload:
                 del self._by_allocation[workload.allocation]
+        if spec.terms.near:
+            self.count_reader(spec, host, sign)
         if self.followers and workload.name in self.followers:
             self.locate(workload.name)
         self.bill.count_work(spec, host, site[REGION], sign)
@@ -237,7 +255,7 @@ class Leases(Roster):
         if finished:
             self._end(workload, remember=True)
             return
-        workload.allocation = workload.expires_ms = workload.due_ms = None
+        workload.allocation = workload.expires_ms = workload.due_ms = workload.reads = None
         workload.token_ms = workload.expected_ms = workload.cost = workload.priority = 0
         workload.gpus, workload.since_ms = (), self.now_ms
         workload.started_ms, workload.endpoint, workload.window, workload.is_pinned = 0, None, (), False

@@ -55,7 +55,7 @@ class Planner:
         work = [workload for coming in change.places.values() for workload in coming]
         if not self._may_rent([host for host in change.places if not host.name]):
             return Plan(change)
-        if refused := self._over_allowance(work) or self._in_buffer(change, work):
+        if refused := self._over_allowance(work) or self._in_buffer(change, work) or self._over_site(change):
             return Plan(change, refused=refused)
         going, places, charges = set(work), Places(), dict[Workload, int]()
         for host, coming in change.places.items():
@@ -94,6 +94,20 @@ class Planner:
     def _over_allowance(self, work: list[Workload]) -> list[Workload]:
         allowances = Allowances(self.state)
         return [w for w in work if not (checks.is_movable(w) and allowances.take(w.spec, 1)[0])]
+
+    def _over_site(self, change: Change) -> list[Workload]:
+        """The work for which a resource that its new site shares would have run out."""
+        world, taken, refused = self.world, Counter[tuple[str, str]](), []
+        for host, workload in ((h, w) for h, coming in change.places.items() for w in coming if w.spec.named):
+            named = workload.spec.named
+            wanted = {
+                (host.family[REGION], name): named[name] for name in named.keys() & world.site_resources
+            }
+            if any(taken[key] + amount > world.site_free(*key) for key, amount in wanted.items()):
+                refused.append(workload)
+            else:
+                taken.update(wanted)
+        return refused
 
     def _in_buffer(self, change: Change, work: list[Workload]) -> list[Workload]:
         """The work that would take the owned room which is kept for what spot may lose."""

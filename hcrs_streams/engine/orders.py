@@ -41,7 +41,8 @@ class Orders:
                 self.answer(given, "rejection", Rejected.QUEUE_FULL, full)
             else:
                 names = ", ".join(plugin.name for plugin in checks.validators(state.world, manifest.spec))
-                self.answer(given, "pending", Waits.VALIDATION, f"waits for the plugins {names}"[:300])
+                first = "its dataset and then " * checks.lacks_dataset(state.world, manifest.spec)
+                self.answer(given, "pending", Waits.VALIDATION, f"waits for {first}the plugins {names}"[:300])
 
     def answer(self, given: Input, kind: str, reason: str, message: str) -> None:
         event = given.event
@@ -59,7 +60,8 @@ class Orders:
             else set()
         )
         is_whole = denials or asked <= {verdict.plugin for verdict in answer.verdicts}
-        if not (parked and is_whole and parked.given.event.fingerprint == answer.fingerprint):
+        is_early = parked and checks.lacks_dataset(state.world, parked.given.event.spec)
+        if is_early or not (parked and is_whole and parked.given.event.fingerprint == answer.fingerprint):
             self.round.ignore(given)
             return
         self.round.accept(given)
@@ -69,7 +71,7 @@ class Orders:
             self.admit(state.members(name)[0])
 
     def unpark_uncovered(self) -> None:
-        """After a new policy, which may have dropped their plugins."""
+        """After a new policy or dataset, which may leave them without plugins."""
         for name, parked in list(self.state.parked.items()):
             if not checks.validators(self.state.world, parked.given.event.spec):
                 self.round.note({"type": "unpark", "name": name})

@@ -176,7 +176,8 @@ class Preemptor:
         rivals = {
             tenant for tenant in host.tenants if not checks.may_share(self.world, spec.tenant, [tenant])
         }
-        evictable = _evictable(host, priority)
+        anchor = spec.terms.near and spec.terms.near.workload and f"{spec.tenant}/{spec.terms.near.workload}"
+        evictable = [w for w in _evictable(host, priority) if not anchor or w.name != anchor]
         forced = [w for w in evictable if w.spec.tenant in rivals]
         for victim in forced:
             host.hold(victim, -1)

@@ -16,7 +16,7 @@ from hcrs_streams.engine.service_levels import is_breaching
 from hcrs_streams.events.quantities import HOUR_MS
 from hcrs_streams.events.reasons import Cause
 from hcrs_streams.policy import checks
-from hcrs_streams.policy.hosts import NEVER_MS, REGION, Family, Host, Workload
+from hcrs_streams.policy.hosts import NEVER_MS, REGION, Family, Host, Job, Workload
 from hcrs_streams.solver.rearrange import Brief, rearrange
 
 # One look weighs so many workloads with their hosts, and so many other nodes and other instances.
@@ -25,12 +25,10 @@ MOVERS, OTHERS = 300, 150
 RESTING_MS = 600_000
 # A look is made at most so often in a round, each time without the work that the rules kept back.
 TRIES = 3
-# In a recommendation's subject: it counts on a limited offer, on licences or on a commitment.
-SCARCE = "scarce"
 
 
 def _told(round_: Round) -> set[str]:
-    """The allocations that open recommendations would move, and as `@serial` the hosts that they would go to."""
+    """What open recommendations would move, the hosts that it would go to as `@serial`, and what is `scarce`."""
     return {word for subject in advice.open_subjects(round_, "moves") for word in subject.split()}
 
 
@@ -66,7 +64,7 @@ class Rebalancer:
             # Between looks, only the room that handovers have left is given away.
             for plan in self._plans(self._look(told, vacated, refused), effort=1 if is_due else 0.1):
                 refused.update(plan.refused)
-                is_promised = plan.change.is_scarce and SCARCE in told
+                is_promised = not told.isdisjoint(plan.change.scarce)
                 if plan.places and not is_promised and (is_due or not vacated.isdisjoint(plan.change.places)):
                     self._propose(round_, plan)
             if len(refused) == known:
@@ -117,16 +115,12 @@ class Rebalancer:
         return self._brief(list(islice(self._admitted(free), MOVERS)), hosts, told)
 
     def _admitted(self, work: Iterable[Workload]) -> Iterator[Workload]:
-        """What quotas let move at once. Of work that shares a spread or a site's resource, that of one host."""
-        allowances, homes = Allowances(self.state), dict[object, Host | None]()
+        """What quotas let move at once. Of the replicas with a spread, those of one host."""
+        allowances, homes = Allowances(self.state), dict[Job, Host | None]()
         for workload in work:
-            spec = workload.spec
-            shared: set[object] = {workload.job} if workload.job and spec.terms.spread else set()
-            if spec.named:
-                shared |= spec.named.keys() & self.world.site_resources
-            is_with_them = all(homes.get(each, workload.host) is workload.host for each in shared)
-            if is_with_them and allowances.take(spec, 1)[0]:
-                homes |= dict.fromkeys(shared, workload.host)
+            job = workload.job if workload.spec.terms.spread else None
+            is_apart = job and homes.setdefault(job, workload.host) is not workload.host
+            if not is_apart and allowances.take(workload.spec, 1)[0]:
                 yield workload
 
     def _brief(self, work: list[Workload], drawn: list[Host], told: Collection[str] = ()) -> Brief:
@@ -206,7 +200,7 @@ class Rebalancer:
         places = (host.name or f"a new {host.offer_key[2]} in {host.offer_key[0]}" for host in plan.places)
         message = f"move {what} to {', '.join(places)}"[:300] + f" ({cause.replace('_', ' ')})"
         words = [cause, *(w.allocation or "" for w in work), *(f"@{h.serial}" for h in plan.places if h.name)]
-        words += [SCARCE] * plan.change.is_scarce
+        words += sorted(plan.change.scarce)
         advice.recommend(round_, "moves", " ".join(words), message, self.planner.saving_per_hour(plan))
 
     def approved(self, round_: Round, subject: str) -> None:

@@ -2,6 +2,7 @@
 
 from collections import Counter, OrderedDict
 from collections.abc import Iterable
+from dataclasses import replace
 
 from hcrs_streams.engine.holdings import Holdings
 from hcrs_streams.engine.lines import Lines, tally
@@ -9,6 +10,7 @@ from hcrs_streams.engine.parked import Parked
 from hcrs_streams.engine.timers import Timers
 from hcrs_streams.events.codec import Spec, Submission
 from hcrs_streams.forecast.history import History
+from hcrs_streams.policy.catalog import Listing
 from hcrs_streams.policy.hosts import REGION, Job, Workload
 
 ENDED_KEPT = 200_000
@@ -99,6 +101,12 @@ class Roster(Holdings):
         tally(self.parked_by_tenant, manifest.tenant, +1)
         if parked.give_up_ms:
             self.parking_timers.add(parked.give_up_ms, parked)
+
+    def _park_anew(self, listing: Listing) -> None:
+        """Plugins are asked about what is newly parked, and a dataset's readers may now need others."""
+        for name, parked in list(self.parked.items()):
+            if self.world.dataset_of(parked.given.event.spec) is listing:
+                self.park(replace(self._unpark(name)))
 
     def _unpark(self, name: str) -> Parked:
         parked = self.parked.pop(name)

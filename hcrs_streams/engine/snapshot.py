@@ -28,7 +28,7 @@ _DERIVED = frozenset(
 # The fields of a workload that most leave unset. Its row names those that are set.
 _RARE = (
     *("request_id", "run", "labels", "replica", "renewals", "gpus", "priority", "line", "reason", "wake_ms"),
-    *("started_ms", "endpoint", "refusals", "window", "moved_ms", "is_pinned", "is_leaving"),
+    *("started_ms", "endpoint", "refusals", "window", "moved_ms", "is_pinned", "is_leaving", "reads"),
 )
 _UNSET = {field.name: field.default for field in dataclasses.fields(Workload) if field.name in _RARE}
 _RARE_OF_HOSTS = ("is_up", "provider_id", "ended", "is_paused", "switch", "former", "switched_ms")
@@ -56,6 +56,7 @@ def dump(state: State, with_ended: bool = True) -> Iterator[Row]:
             d.copy and list(d.copy),
             d.prefetch_ms,
             str(d.cost),
+            d.copied_ms,
         ]
     for h in state.hosts.values():
         liveness = [h.incarnation, h.beating, h.silent, h.external]
@@ -149,10 +150,12 @@ def _rare(w: Workload) -> dict[str, Any] | None:
         and w.host
         and w.fingerprint == w.spec.key
         and w.run is None
-        and not (w.window or w.spec.terms.movable)
+        and not (w.window or w.reads or w.spec.terms.movable)
     ):
         return None
-    fields = {name: value for name in _RARE if (value := getattr(w, name)) not in (None, _UNSET[name])}
+    fields = {
+        name: _plain(value) for name in _RARE if (value := getattr(w, name)) not in (None, _UNSET[name])
+    }
     fields["fingerprint"] = w.fingerprint
     if w.timing:
         fields["timing"] = w.timing.model_dump(exclude_none=True)
@@ -231,6 +234,7 @@ def _load_adaptation(state: State, kind: str, row: Row) -> None:
         case "dataset":
             given = validate(row[0])
             listing = Listing(given, spec_of_dataset(given.event), row[1], row[2] and Copy(*row[2]), row[3])
+            listing.copied_ms = row[5]
             state.add_listing(listing)
             state.charge_copy(listing, int(row[4]))
         case "host_facts":
@@ -285,6 +289,8 @@ def _load_workload(state: State, specs: list[Spec], row: Row) -> None:
         setattr(w, field, tuple(rare[field]) if field in ("gpus", "renewals") else rare[field])
     if "timing" in rare:
         w.timing = Timing.model_construct(**rare["timing"])
+    if w.reads:
+        w.reads = Copy(*w.reads)
     if w.window:
         w.window = tuple((at_ms, count, slow) for at_ms, count, slow in w.window)
     if not w.is_leaving:

@@ -104,6 +104,7 @@ class State(Leases):
                 del self.recommendations[given.key]
             case "dataset":
                 self.list_dataset(given)
+                self._park_anew(self.world.datasets[f"{given.event.tenant}/{given.event.id}"])
             case "storage":
                 self.note_region(given.event.region)
                 self.world.storage[given.event.region, given.event.tier] = given

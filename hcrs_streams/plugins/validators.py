@@ -51,6 +51,8 @@ class Validators:
             self._seen = {name: held for name, held in seen.items() if name in parked}
         for name, held in reversed(new):
             self._seen[name] = held
+            if checks.lacks_dataset(self.state.world, held.given.event.spec):
+                continue
             self._open += 1
             self.idle.clear()
             plugins = list(checks.validators(self.state.world, held.given.event.spec))

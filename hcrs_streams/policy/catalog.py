@@ -8,6 +8,9 @@ import orjson
 from hcrs_streams.events.codec import Input, Spec, spec_of
 from hcrs_streams.events.datasets import Dataset
 
+# The tier of a dataset that has no copy.
+SOURCE = "source"
+
 
 class Copy(NamedTuple):
     region: str
@@ -29,8 +32,9 @@ class Listing:
     expires_ms: int | None
     copy: Copy | None = None
     prefetch_ms: int | None = None
-    # Micro-dollars an hour for its copy, as its `materialize` stated them.
+    # Micro-dollars an hour for keeping and reading its copy, as of its last declaration; and when that was made.
     cost: int = 0
+    copied_ms: int = 0
 
     @property
     def dataset(self) -> Dataset:

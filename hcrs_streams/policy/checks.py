@@ -57,9 +57,16 @@ def judged_as(work: Submission | Workload) -> str:
     return work.fingerprint + work.spec.key
 
 
+def lacks_dataset(world: World, spec: Spec) -> bool:
+    return bool(spec.terms.near and spec.terms.near.dataset and not world.dataset_of(spec))
+
+
 def validators(world: World, spec: Spec) -> list[Plugin]:
-    """The plugins that must answer before this work is scheduled."""
-    plugins, tags = world.policy.plugins, world.tags_of(spec)
+    """The plugins that must answer before this work is scheduled. A dataset that is not declared may have any tag."""
+    plugins, tags = (
+        world.policy.plugins,
+        tuple(world.tags) if lacks_dataset(world, spec) else world.tags_of(spec),
+    )
     return [
         plugin for plugin in plugins if plugin.hook != "onPostAllocate" and plugin.covers(spec.tenant, tags)
     ]
@@ -379,6 +386,12 @@ def with_gang(workload: Workload) -> list[Workload]:
     return [peer for peer in workload.peers if peer.host] if workload.spec.terms.gang else [workload]
 
 
+def _reads_forbidden_copy(world: World, workload: Workload) -> bool:
+    """A copy that has been superseded is kept for as long as it is read, so its readers have to go."""
+    listing = workload.reads and world.dataset_of(workload.spec)
+    return bool(workload.reads and listing and region_refusal(world, listing.spec, workload.reads.region))
+
+
 def displaced(world: World, host: Host) -> Iterator[tuple[Workload, Released]]:
     """The work that may not stay on a host after it or the policy has changed. Older work stays first.
 
@@ -392,10 +405,15 @@ def displaced(world: World, host: Host) -> Iterator[tuple[Workload, Released]]:
         rule = sharing_refusal(world, spec, kept, workload.gpus)
         if lost or rule is Rule.CAPACITY:
             yield workload, Released(host.ended or Released.HOST_LOST)
-        elif spec.terms.near and spec.terms.near.dataset and not world.dataset_of(spec):
+        elif lacks_dataset(world, spec):
             # It would otherwise run on without the dataset's tags.
             yield workload, Released.DATA_EXPIRED
-        elif rule or inadmissible(world, workload) or region_refusal(world, spec, host.family[REGION]):
+        elif (
+            rule
+            or inadmissible(world, workload)
+            or region_refusal(world, spec, host.family[REGION])
+            or _reads_forbidden_copy(world, workload)
+        ):
             yield workload, Released.POLICY_CHANGED
         else:
             kept.hold(workload, +1)

@@ -11,6 +11,7 @@ from hcrs_streams.events.codec import Json, Spec
 from hcrs_streams.events.fields import label_text
 from hcrs_streams.events.models import GPU, NOTHING, Machine, Node, Offer, OfferKey, Timing, Vector
 from hcrs_streams.events.quantities import MICRO, MILLI
+from hcrs_streams.policy.catalog import Copy
 
 # All that the fixed rules ask of a machine: region, operating system, architecture, GPU model, purchase,
 # zone, and as JSON those of its labels that some selector names.
@@ -91,6 +92,8 @@ class Workload:
     host: "Host | None" = None
     site: Family | None = None
     gpus: tuple[int, ...] = ()
+    # The copy of a dataset that its allocation names.
+    reads: Copy | None = None
     priority: int = 0
     expires_ms: int | None = None
     token_ms: int = 0

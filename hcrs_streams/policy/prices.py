@@ -6,6 +6,7 @@ from fnmatch import fnmatchcase
 from typing import NamedTuple
 
 from hcrs_streams.events.codec import Input, Spec
+from hcrs_streams.events.datasets import Dataset, Storage
 from hcrs_streams.events.models import STORAGE, Offer, Vector
 from hcrs_streams.events.quantities import MICRO, MILLI, MONTH_HOURS
 from hcrs_streams.policy.hosts import (
@@ -151,3 +152,16 @@ def budget_rate(world: World, workload: Workload, host: Host, cost: int, now_ms:
     lease_ms = max(1, end_ms - now_ms)
     alone_ms = min(lease_ms, max(0, end_ms - host.leased_until_ms))
     return cost + (hourly_cost(world, spec, host, host.weight(spec.need)) - cost) * alone_ms // lease_ms
+
+
+def keeping_rate(dataset: Dataset, tier: Storage) -> int:
+    return dataset.size * tier.price_per_gb_month // (2**30 * MONTH_HOURS)
+
+
+def reading_rate(dataset: Dataset, tier: Storage) -> int:
+    return dataset.access.mb_per_hour * tier.read_price_per_gb // MILLI
+
+
+def transfer(world: World, dataset: Dataset, region: str) -> int:
+    """In micro-dollars, once."""
+    return dataset.size * world.egress_per_gb(dataset.region, region) >> 30

@@ -1,7 +1,7 @@
 """From running work that may move to the changes that would pay, by way of a `Board`."""
 
 from collections import Counter, defaultdict
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -61,8 +61,8 @@ class Change:
 
     places: dict[Host, list[Workload]] = field(default_factory=dict)
     gain: float = 0
-    # It counts on a limited offer, on licences or on a commitment.
-    is_scarce: bool = False
+    # The limited offers, the licences and the commitments that it counts on, each as a word.
+    scarce: set[str] = field(default_factory=set)
 
 
 def rearrange(solver: Solver, brief: Brief) -> list[Change]:
@@ -120,7 +120,6 @@ class _Setting:
         offered = rank[self.problem.supply["family"][len(self.tables.kinds) :]]
         self.shelves = np.searchsorted(offered, np.arange(len(self.families) + 1))
         self.left_ms = {workload: max(1, workload.remaining_ms(brief.now_ms)) for workload in self.work}
-        self.named = sum((Counter(w.spec.named) for w in self.work if w.spec.named), Counter[str]())
 
     def board(self) -> Board:
         offers = np.zeros(len(self.tables.offer_keys), offer_dtype(self.width))
@@ -231,10 +230,10 @@ class _Setting:
         assert home
         if not checks.is_evictable(workload):
             rates[[family[PURCHASE] == "spot" for family in self.families]] = BARRED
-        # The search counts neither a site's resources nor a spread, so there has to be room for all that share one.
-        for name in spec.named.keys() & world.site_resources:
-            rates[[world.site_free(f[REGION], name) < self.named[name] for f in self.families]] = BARRED
+        if not spec.named.keys().isdisjoint(world.site_resources):
+            rates[[checks.site_room(world, spec, family[REGION]) == 0 for family in self.families]] = BARRED
         if workload.job and (spread := spec.terms.spread):
+            # The search does not count a spread, so a domain needs room for all the replicas in the look.
             fellows = [w.domain for w in self.work if w.job is workload.job]
             others, most = workload.job.domains - Counter(fellows), spread.max - len(fellows)
             if spread.over == "host":
@@ -309,11 +308,18 @@ class _Setting:
             if (change := changes[min(linked[b])]).gain > 1e-7:
                 places[b] = places.get(b) or self._place(board, b)
                 change.places.setdefault(places[b], []).append(self.work[j])
-                is_limited = is_new[j] and board.offers["stock"][bins["offer"][b]] < np.inf
-                change.is_scarce |= bool(
-                    is_limited or bins["cores"][b] or max(bins["commitment"][[home, b]]) > 0
+                change.scarce.update(
+                    self._scarce(board, b, shared.keys() & bins["commitment"][[home, b]].tolist())
                 )
         return sorted((change for change in changes.values() if change.places), key=lambda c: -c.gain)
+
+    def _scarce(self, board: Board, b: int, commitments: set[int]) -> Iterator[str]:
+        providers = list(self.world.policy.pricing.commitments)
+        yield from (f"commitment:{providers[pool - LICENCE_POOL - 1]}" for pool in commitments)
+        if board.bins["cores"][b]:
+            yield "licences"
+        if (row := board.bins["offer"][b]) >= 0 and board.offers["stock"][row] < np.inf:
+            yield "|".join(self.tables.offer_keys[row]).replace(" ", "_")
 
     def _place(self, board: Board, b: int) -> Host:
         if (row := int(board.bins["offer"][b])) < 0:

@@ -1,4 +1,5 @@
 from tests.adapting.test_moves import movable, moves
+from tests.adapting.test_regrouping import one_by_one
 from tests.kit import (
     HOUR,
     OHIO,
@@ -141,3 +142,13 @@ def test_a_switch_that_is_no_longer_wanted_is_outdated(s):
     advice = s.decisions.of("recommendation")[0]
     s.at(600, complete("win"), manifest("lin", 8, count=4))
     assert s.at(1200, approve(advice)).brief() == ["refusal outdated"]
+
+
+def test_an_open_recommendation_to_buy_holds_up_no_free_move(s):
+    pricing = {"commitments": {"aws": {"per_hour": 0.01}}}
+    s.at(1, policy(pricing=pricing), offer("dear", 1.0), offer("arm", 1.0, arch="arm64"))
+    one_by_one(s, movable("a"), movable("b", arch="arm64"))
+    s.at(10, policy("2", pricing=pricing, advisory=["purchases"]), offer("cheap", 0.2))
+    s.at(600).one("recommendation")
+    s.at(601, node("n1", arch="arm64"))
+    assert [move["workload"] for move in moves(s.at(1800))] == ["b"]

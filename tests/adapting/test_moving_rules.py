@@ -12,6 +12,7 @@ from tests.kit import (
     HOUR,
     OHIO,
     Scheduler,
+    egress,
     execution,
     instance,
     latency,
@@ -118,3 +119,12 @@ def test_two_that_move_one_at_a_time_can_leave_one_host(s, work):
     s.at(2, offer("cheap", 0.1))
     s.at(12 * HOUR)
     assert in_use(s) == {"cheap": 1}
+
+
+def test_work_that_shares_a_host_and_a_sites_resource_moves_as_far_as_there_are_seats(s):
+    seats = {FRANKFURT: {"named": {"matlab": 3}}, HOME: {"named": {"matlab": 2}}}
+    data = {"region": HOME, "gb_per_hour": 100}
+    work = (movable(f"w{n}", 1, named={"matlab": 1}, data=data) for n in range(3))
+    s.at(1, policy(regions=seats), egress(HOME, FRANKFURT, 0.09), offer("m", 1.0), *work)
+    s.at(2, node("n1"))
+    assert len(moves(s.at(6 * HOUR))) == 2

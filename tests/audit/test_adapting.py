@@ -128,13 +128,13 @@ def test_the_copies_of_a_dataset_are_places_where_its_data_lay(ask):
     s.at(9 * HOUR, kit.tick)
     stays = ask(s, "audit", "--classification", "EU-Personal", "--each", "--json").json()
     assert [(x["workload"] or x["version"], x["region"], x["hours"], x["ended_by"]) for x in stays] == [
-        ("1", FRANKFURT, 1, "invalidated"),
+        ("1", FRANKFURT, 2, "invalidated"),
         ("etl", FRANKFURT, 2, "policy_changed"),
         ("2", FRANKFURT, 1, "policy_changed"),
         ("2", HOME, 3, "expired"),
     ]
     sums = ask(s, "audit", "--classification", "EU-Personal", "--json").json()
-    assert [(x["workloads"], x["datasets"], x["dataset_hours"]) for x in sums] == [(1, 1, 2), (0, 1, 3)]
+    assert [(x["workloads"], x["datasets"], x["dataset_hours"]) for x in sums] == [(1, 1, 3), (0, 1, 3)]
     (row,) = ask(s, "replay", "state", "--at", kit.when(4 * HOUR), "--json").json()[0]["datasets"]
     assert (row["region"], row["tier"], row["classifications"]) == (HOME, "disk", ["EU-Personal"])
 

@@ -34,7 +34,7 @@ class Change(BaseModel):
     region: f.Region
     tier: f.Folded
     source: f.Region
-    classifications: f.Tags = ()
+    classifications: tuple[f.Folded, ...] = ()
     reason: f.Name | None = None
 
     @property

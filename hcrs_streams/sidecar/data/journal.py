@@ -43,6 +43,7 @@ class Entry(BaseModel):
     is_settled: bool = False
     to_warm: bool = False
     is_touched: bool = False
+    is_made: bool = False
     # The lineage run of a copying that has not ended.
     run: Json | None = None
 

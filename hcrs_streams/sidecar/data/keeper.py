@@ -48,11 +48,15 @@ class Keeper:
         self._collect()
         with self._journal.transaction():
             entries = self._journal.unsettled()
-            due = [entry for entry in entries if entry.wanted == "present" or may_go(self._journal, entry)]
+            due = [
+                (entry, entry.wanted == "present" or not may_go(self._journal, entry)) for entry in entries
+            ]
             has_lineage = bool(self._journal.posted(1))
-        for entry in sorted(due, key=lambda entry: entry.position):
-            pool = self._copying if entry.wanted == "present" else self._deleting
-            self._start(entry.place, entry.position, pool, Work(self._settings, self._journal, entry))
+        for entry, is_needed in sorted(due, key=lambda pair: pair[0].position):
+            # A copy that was superseded before it was made is still made for its readers.
+            if not (is_needed and entry.wanted == "stale" and entry.is_made):
+                work = Work(self._settings, self._journal, entry, is_needed)
+                self._start(entry.place, entry.position, self._copying if is_needed else self._deleting, work)
         if self._courier and has_lineage:
             self._start(None, None, self._sending, self._courier.deliver)
 

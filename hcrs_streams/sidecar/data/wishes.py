@@ -5,6 +5,7 @@ from collections.abc import Iterable
 from contextlib import suppress
 
 from hcrs_streams.events.codec import Json
+from hcrs_streams.policy.catalog import SOURCE
 from hcrs_streams.sidecar.data import lineage
 from hcrs_streams.sidecar.data.adapter import Copy
 from hcrs_streams.sidecar.data.decisions import Change, Decision, End, Start
@@ -41,6 +42,7 @@ class Wishes:
             if entry.position < position and (wanted := _outcome(change, entry)):
                 entry.is_settled = entry.is_settled and entry.wanted == wanted == "absent"
                 entry.wanted, entry.position = wanted, position
+                entry.is_made = entry.is_made and wanted != "absent"
                 entry.to_warm = wanted == "present" and (entry.to_warm or change.type == "prefetch")
                 if entry.place == named:
                     entry.source, entry.classifications = change.source, change.classifications
@@ -60,7 +62,8 @@ class Wishes:
     def _input(self, copy: Copy) -> Json:
         uri = f"hcrs://{copy.region}/{copy.tier}/{copy.path}"
         with suppress(Exception):
-            uri = self._settings.adapters[copy.region].uri(copy)
+            store = self._settings.adapters[copy.region]
+            uri = f"{store.sources}/{copy.path}" if copy.tier == SOURCE and store.sources else store.uri(copy)
         return lineage.dataset(uri, copy.version)
 
     def _end(self, end: End) -> None:
@@ -76,9 +79,8 @@ def _outcome(change: Change, entry: Entry) -> Wanted | None:
     is_named = entry.place == change.copied
     if change.type in ("materialize", "prefetch"):
         return "present" if is_named else None
-    if change.reason == "expired" or (
-        change.reason == "policy_changed" and (is_named or entry.wanted == "stale")
-    ):
+    is_forbidden = change.reason == "policy_changed" and entry.place.region == change.region
+    if change.reason == "expired" or (is_forbidden and (is_named or entry.wanted == "stale")):
         return "absent"
     if is_named or (change.type == "invalidate" and entry.place.version == change.version):
         is_dropped = entry.wanted == "absent" and entry.position > (0, 0)

@@ -27,13 +27,14 @@ def describe(copy: Copy) -> str:
 
 
 class Work:
-    def __init__(self, settings: Settings, journal: Journal, entry: Entry) -> None:
+    def __init__(self, settings: Settings, journal: Journal, entry: Entry, is_needed: bool) -> None:
+        self._is_needed = is_needed
         self._settings, self._journal, self._entry, self._copy = settings, journal, entry, entry.place
         self._statistics = {"size": 0, "fileCount": 0}
 
     def __call__(self) -> None:
         try:
-            if self._entry.wanted == "present":
+            if self._is_needed:
                 self._materialize()
             else:
                 self._drop()
@@ -41,7 +42,8 @@ class Work:
             return
         with self._latest() as latest:
             if latest.position == self._entry.position:
-                latest.is_settled, latest.to_warm = True, False
+                latest.is_settled = not (self._is_needed and latest.wanted == "stale")
+                latest.is_made, latest.to_warm = self._is_needed, False
 
     @contextmanager
     def _latest(self) -> Iterator[Entry]:
