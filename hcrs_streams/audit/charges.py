@@ -101,11 +101,12 @@ class ChargeMeter(Meter):
                 self._sums[item][0] += rest_of_minimum / (HOUR_MS * MICRO)
         elif kind in ("materialize", "drop"):
             listing = state.world.datasets[f"{record['tenant']}/{record['dataset']}"]
-            billed = state.bill.totals["storage"]
+            old, owed, billed = listing.copy, listing.owed(state.now_ms), state.bill.totals["storage"]
             super().on_record(record, line)
-            if at_once := state.bill.totals["storage"] - billed:
-                item = _copy_item(state.world, listing, record["region"], record["tier"])
-                self._sums[item][0] += at_once / (HOUR_MS * MICRO)
+            transfer = state.bill.totals["storage"] - billed - owed
+            for copy, at_once in ((old, owed), (listing.copy, transfer)) if listing.copy != old else ():
+                if copy and at_once:
+                    self._sums[_copy_item(state.world, listing, *copy[:2])][0] += at_once / (HOUR_MS * MICRO)
         else:
             super().on_record(record, line)
 

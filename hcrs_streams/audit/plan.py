@@ -1,6 +1,7 @@
 """A dry run: the real engine on a copy of the state, with nothing committed."""
 
 from collections import deque
+from collections.abc import Container
 
 from hcrs_streams.audit.explain import ANSWERS, explain_round
 from hcrs_streams.audit.replies import consent
@@ -9,6 +10,7 @@ from hcrs_streams.events.codec import Input, Json, Spec
 from hcrs_streams.events.reasons import Waits
 from hcrs_streams.pipeline.batch import rounds
 from hcrs_streams.pipeline.decider import Decider
+from hcrs_streams.policy import checks
 
 
 def plan(state: State, events: deque[Input]) -> list[Json]:
@@ -25,9 +27,14 @@ def plan(state: State, events: deque[Input]) -> list[Json]:
         specs |= {f"{e.event.tenant}/{e.event.id}": e.event.spec for e in inputs if e.type == "manifest"}
         decider.decide(now_ms, inputs)
         answers = explain_round(state, decider.take_records(), specs)
-        if parked := {name: consent(state, state.parked[name]) for name in specs if name in state.parked}:
+        ready = (
+            n
+            for n, spec in specs.items()
+            if n in state.parked and not checks.lacks_dataset(state.world, spec)
+        )
+        if parked := {name: consent(state, state.parked[name]) for name in ready}:
             decider.decide(now_ms, list(parked.values()))
-            answers = [answer for answer in answers if answer["decision"].get("reason") != Waits.VALIDATION]
+            answers = [a for a in answers if not _waits_for_plugins(a["decision"], parked)]
             answers += explain_round(state, decider.take_records(), specs)
         for answer in answers:
             decision = answer["decision"]
@@ -39,3 +46,9 @@ def plan(state: State, events: deque[Input]) -> list[Json]:
                 answered.add(name)
         specs = {name: spec for name, spec in specs.items() if name not in answered}
     return found
+
+
+def _waits_for_plugins(decision: Json, names: Container[str]) -> bool:
+    return (
+        decision.get("reason") == Waits.VALIDATION and f"{decision['tenant']}/{decision['workload']}" in names
+    )

@@ -116,6 +116,8 @@ class Replies:
     def __init__(self, heard: Heard) -> None:
         self._heard, self._decided, self._order = heard, _Decided(), itertools.count()
         self._due: list[tuple[int, int, Input]] = []
+        # Consents that count only once a dataset is declared.
+        self._early: dict[str, Input] = {}
 
     def decision(self, state: State, decision: Json) -> None:
         """Comes before it is applied."""
@@ -129,6 +131,8 @@ class Replies:
             reply = validate({"type": "execution", "allocation": decision["id"], "state": "started"})
         elif kind == "pending":
             reply = consent(state, state.parked[name])
+            if checks.lacks_dataset(state.world, state.parked[name].given.event.spec):
+                self._early[name] = reply
         elif kind == "reprovision":
             rules, node = state.world.policy.os_balance, orjson.loads(state.hosts[decision["host"]].raw)
             reply = validate(node | {"os": decision["os"], "manager": None})
@@ -148,6 +152,9 @@ class Replies:
 
     def translated(self, state: State, number: int, given: Input) -> Input | None:
         """A recorded input as this history would have had it, if at all."""
+        if given.type == "dataset":
+            for name in filter(self._early.__contains__, state.parked_readers(given.event)):
+                heapq.heappush(self._due, (state.now_ms, next(self._order), self._early.pop(name)))
         heard, event = self._heard, given.event
         match given.type:
             case "execution" if number in heard.exits:

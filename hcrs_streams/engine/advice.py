@@ -44,22 +44,25 @@ class _Purchase(NamedTuple):
 def _plan_purchase(round_: Round, asker: Asker, line: str, most: int) -> _Purchase | None:
     state, solver, head = round_.state, asker.solver, round_.state.queue.head(line)
     count, _ = Allowances(state).take(head.spec, min(most, len(state.queue[line])))
-    if not count:
-        return None
-    solver.holds = as_claims(holds_of(state))
-    with asker.approving(line, count):
-        if is_entangled(state.world, head):
-            targets, step, _, surveys = ReplicaPlacer(asker, round_, line, owned_only=False).attempt()
-        else:
-            jobs, surveys = solver.solve(asker.pose([line], [count])[1], 0, in_order=False)
-            targets, step = solver.targets(jobs), count
-    instances = [host for t in targets if t.offer and (host := asker.gate.plan_instance(round_, t))]
+    solver.holds, instances = as_claims(holds_of(state)), list[Host]()
+    while count:
+        with asker.approving(line, count):
+            if is_entangled(state.world, head):
+                targets, placed, _, surveys = ReplicaPlacer(asker, round_, line, owned_only=False).preview(
+                    count
+                )
+            else:
+                jobs, surveys = solver.solve(asker.pose([line], [count])[1], 0, in_order=False)
+                targets, placed = solver.targets(jobs), int((jobs["site"] >= 0).sum())
+        instances = [host for t in targets if t.offer and (host := asker.gate.plan_instance(round_, t))]
+        # A budget that does not pay for all may pay for some.
+        if instances or head.spec.tenant not in state.world.accounts:
+            break
+        count //= 2
     if not instances:
         return None
-    # Replicas that are placed in steps are taken to cost as much in each as in the first.
-    instances *= -(-count // step)
-    alone = round(min(float(surveys["alone"][0]), 1e9) * MICRO) * count if surveys["choices"][0] < 0 else 0
-    return _Purchase(count, instances, sum(host.price for host in instances), alone)
+    alone = round(min(float(surveys["alone"][0]), 1e9) * MICRO) * placed if surveys["choices"][0] < 0 else 0
+    return _Purchase(placed, instances, sum(host.price for host in instances), alone)
 
 
 def recommend_purchases(round_: Round, asker: Asker) -> None:

@@ -67,7 +67,7 @@ def reserve_again(round_: Round) -> None:
 
 def _obstacle(world: World, workload: Workload) -> str | None:
     spec = workload.spec
-    if world.tenant(spec.tenant).budget or not spec.named.keys().isdisjoint(world.site_resources):
+    if checks.is_unpromisable(world, spec):
         return "a budget, or a resource that a site shares, cannot be promised ahead"
     if spec.terms.near:
         return "what it asks to be near may be elsewhere by then"

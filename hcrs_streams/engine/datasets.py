@@ -50,8 +50,9 @@ def _answer(round_: Round, dataset: Dataset, kind: str, reason: str, message: st
 
 
 def settle_all(round_: Round) -> None:
-    for listing in round_.state.world.datasets.values():
+    for listing in round_.state.world.datasets.values() if round_.tiers_changed else ():
         _settle(round_, listing, is_declared=False)
+    round_.tiers_changed = False
 
 
 def _settle(round_: Round, listing: Listing, is_declared: bool) -> None:

@@ -73,14 +73,13 @@ class Engine:
                 orders.manifest(given)
             else:
                 self._event(round_, orders, given)
-        if round_.tiers_changed:
-            datasets.settle_all(round_)
+        datasets.settle_all(round_)
         if round_.fleet_changed:
             bookings.reserve_again(round_)
         self.placer.place(round_)
         self._end_waits(round_, too_late_only=False)
         for parked in sorted(state.parking_timers.due(now_ms), key=lambda p: (p.given.key, p.given.event.id)):
-            orders.answer(parked.given, "rejection", Rejected.MAX_WAIT, "no plugin answered within max_wait")
+            orders.give_up(parked)
         if self._adapts and not takeover:
             self.rebalancer.run(round_)
             os_balance.analyse(round_)
@@ -91,6 +90,8 @@ class Engine:
         return round_
 
     def _event(self, round_: Round, orders: Orders, given: Input) -> None:
+        if given.type in ("renew", "approve"):
+            datasets.settle_all(round_)  # These may place work before the round ends.
         match given.type:
             case "complete" | "renew":
                 orders.order(given)

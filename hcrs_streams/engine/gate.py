@@ -16,6 +16,7 @@ from hcrs_streams.policy.world import World
 from hcrs_streams.solver.solver import Target
 
 _TOO_DEAR = frozenset({Rule.COST_CEILING, Rule.BUDGET})
+_JOINING = _TOO_DEAR | {Rule.APPROVAL, Rule.CAN_WAIT}
 log = logging.getLogger(__name__)
 
 
@@ -75,8 +76,9 @@ class Gate:
         if fields["classifications"] and checks.data_is_outside(world, spec):
             fields["flags"] = ["data_outside_zone"]
         round_.decide("allocation", fields, None if cause else workload.request_id, workload)
-        if host.price and not _TOO_DEAR.isdisjoint(state.queue.pending_by_reason):
-            # With one more to share it, the host's price may now be within reach.
+        hopeful = _TOO_DEAR if host.rented_ms is None else _JOINING
+        if host.price and not hopeful.isdisjoint(state.queue.pending_by_reason):
+            # With one more to share it or to keep it, the host may now be within reach.
             round_.roomier[host.name] = host
         return True
 

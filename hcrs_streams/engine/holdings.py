@@ -74,8 +74,9 @@ class Holdings(Inventory):
     def wanted_warm(self) -> Wanted:
         if not (rules := self.world.policy.warm):
             return _COLD
-        forecast, level = self.levels.forecasts.get(RENTED), self.levels[RENTED].level
-        return self.warmth.wanted(self.now_ms, rules.boot_time, forecast, level)
+        # By the hour's peak, or else each burst of other work would return instances that its end rents again.
+        level = self.levels[RENTED].highest_since((self.now_ms + rules.boot_time) // HOUR_MS * HOUR_MS)
+        return self.warmth.wanted(self.now_ms, rules.boot_time, self.levels.forecasts.get(RENTED), level)
 
     def count_levels(self, spec: Spec, host: Host, sign: int) -> None:
         terms, cpu = spec.terms, sign * spec.need[CPU]
@@ -153,22 +154,19 @@ class Holdings(Inventory):
 
     def _replace_copy(self, listing: Listing, copy: Copy | None) -> None:
         """The rest of the old copy's minimum stay and the new one's transfer are billed at once."""
-        world, totals = self.world, self.bill.totals
-        if listing.copy:
-            tier = world.storage[listing.copy[:2]].event
-            left_ms = max(0, listing.copied_ms + tier.minimum_stay - self.now_ms)
-            totals["storage"] += prices.keeping_rate(listing.dataset, tier) * left_ms
+        self.bill.totals["storage"] += listing.owed(self.now_ms)
+        listing.copy, listing.paid_until_ms, listing.keeping = copy, 0, 0
+        self.charge_copy(listing, 0)
         if copy:
-            totals["storage"] += prices.transfer(world, listing.dataset, copy.region) * HOUR_MS
-        listing.copy, listing.copied_ms = copy, self.now_ms
-        self._price_copy(listing)
+            self.bill.totals["storage"] += prices.transfer(self.world, listing.dataset, copy.region) * HOUR_MS
+            listing.paid_until_ms = self.now_ms + self.world.storage[copy[:2]].event.minimum_stay
+            self._price_copy(listing)
 
     def _price_copy(self, listing: Listing) -> None:
-        cost = 0
-        if listing.copy:
+        if listing.copy and listing.copy.version == listing.dataset.version:
             tier = self.world.storage[listing.copy[:2]].event
-            cost = prices.keeping_rate(listing.dataset, tier) + prices.reading_rate(listing.dataset, tier)
-        self.charge_copy(listing, cost)
+            listing.keeping = prices.keeping_rate(listing.dataset, tier)
+            self.charge_copy(listing, listing.keeping + prices.reading_rate(listing.dataset, tier))
 
     def charge_copy(self, listing: Listing, cost: int) -> None:
         self.bill.copies += cost - listing.cost

@@ -80,7 +80,7 @@ class Inventory:
         world.capacity = add(add(world.capacity, capacity), host.capacity, -1)
         host.machine, host.raw, host.family, host.capacity = node, given.raw, family, capacity
         host.silent, host.foreign, host.ended = False, node.cell != world.cell, ""
-        if host.switch and (host.switch.is_booting or node.os == host.switch.os):
+        if host.switch and (host.switch.is_booting or node.os == host.switch.os or host.foreign):
             self._set_switch(host, None)
         host.beating = host.beating and host.state != "down"
         self._set_price(host, node.cost_per_hour)

@@ -138,10 +138,28 @@ class Leases(Roster):
             old.kept_domain = old.domain
             new.job.domains[old.domain] += 1
 
+    def _free_domain(self, old: Workload) -> None:
+        if old.kept_domain and old.twin and old.twin.job:
+            old.twin.job.domains[old.kept_domain] -= 1
+        old.kept_domain = None
+
+    def follow_family(self, host: Host) -> None:
+        """A node may come to state another zone, by which spreads then count its work."""
+        for workload in host.work.values() if not host.replaced else ():
+            if workload.site != host.family:
+                job = workload.job if workload.spec.terms.spread else None
+                if job:
+                    job.domains[workload.domain] -= 1
+                workload.site = host.family
+                if job:
+                    job.domains[workload.domain] += 1
+                if old := workload if workload.is_leaving else workload.twin:
+                    self._free_domain(old)
+                    self.keep_domain(old)
+
     def _let_go(self, old: Workload) -> None:
         assert old.host and old.twin
-        if old.kept_domain and old.twin.job:
-            old.twin.job.domains[old.kept_domain] -= 1
+        self._free_domain(old)
         self._charge(old, -1)
         self.occupy(old, old.host, -1)
         old.twin.twin = None
@@ -162,7 +180,7 @@ class Leases(Roster):
 
     def _charge(self, workload: Workload, sign: int) -> None:
         if account := self.world.accounts.get(workload.spec.tenant):
-            account.charge(sign * workload.cost, self.now_ms, workload.expires_ms or NEVER_MS)
+            account.charge(sign * workload.cost, self.now_ms, workload.held_until_ms)
 
     def _open_accounts(self) -> None:
         """For a new period or a new budget. What runs is charged from the period's start or its own."""
@@ -174,9 +192,7 @@ class Leases(Roster):
                 fresh[name] = Account(budget.period, (self.now_ms // budget.period + 1) * budget.period)
         for workload in (*self.workloads.values(), *self.leaving.values()) if fresh else ():
             if workload.host and workload.spec.tenant in fresh:
-                fresh[workload.spec.tenant].charge(
-                    workload.cost, workload.placed_ms, workload.expires_ms or NEVER_MS
-                )
+                fresh[workload.spec.tenant].charge(workload.cost, workload.placed_ms, workload.held_until_ms)
         world.accounts = {name: fresh.get(name) or world.accounts[name] for name in budgets}
 
     def occupy(self, workload: Workload, host: Host, sign: int) -> None:
@@ -232,10 +248,12 @@ class Leases(Roster):
 
     def _renew(self, workload: Workload, expires: str | None) -> None:
         self._end_lease(workload)
-        if workload.twin and workload.twin.host:
-            self.touch(workload.twin.host)
+        if (old := workload.twin) and old.host:
+            self._charge(old, -1)
+            self.touch(old.host)
         workload.expires_ms, workload.token_ms = None if expires is None else parse_time(expires), self.now_ms
-        self._charge(workload, +1)
+        for copy in filter(None, (workload, old)):
+            self._charge(copy, +1)
         self.watch_lease(workload)
 
     def _release(self, workload: Workload, reason: str) -> None:
@@ -246,11 +264,12 @@ class Leases(Roster):
             return
         self.occupy(workload, self._end_lease(workload), -1)
         finished = reason in _FINAL
-        workload.refusals += reason == Released.REFUSED or workload.twin is not None
         if workload.twin:
             assert not finished
+            workload.failed_moves += 1
             self._fall_back(workload, workload.twin)
             return
+        workload.refusals += reason == Released.REFUSED
         self.history.stopped(workload.spec, workload.since_ms, self.now_ms, workload.expected_ms, finished)
         if finished:
             self._end(workload, remember=True)

@@ -18,7 +18,7 @@ from hcrs_streams.solver.layout import Array
 HOLDER_ADVANTAGE = 4
 ABOUT_TO_START_MS = 600_000
 _UNKNOWN = (-1, -1, -1, -1)
-WANTS_ROOM = (None, Rule.CAPACITY, Rule.ISOLATION, Rule.HELD, Rule.GANG, Rule.SPREAD)
+WANTS_ROOM = (None, Rule.CAPACITY, Rule.ISOLATION, Rule.HELD, Rule.GANG, Rule.SPREAD, Rule.APPROVAL)
 
 # The rows of `Order.table`, which has a column for each line. They describe the line's first workload.
 NEED = slice(0, 4)

@@ -1,6 +1,7 @@
 """What tenants ask for: manifests, completions and renewals."""
 
 from hcrs_streams.engine import bookings
+from hcrs_streams.engine.parked import Parked
 from hcrs_streams.engine.placement import Placer
 from hcrs_streams.engine.round import Round
 from hcrs_streams.events.codec import Input
@@ -36,13 +37,29 @@ class Orders:
             self.round.accept(given)
             if name not in state.parked:
                 self.admit(state.workloads.get(name) or state.members(name)[0])
-            elif state.parked_by_tenant[manifest.tenant] > state.world.tenant(manifest.tenant).max_pending:
-                full = "the tenant has max_pending workloads that wait for plugins; send it again later"
-                self.answer(given, "rejection", Rejected.QUEUE_FULL, full)
             else:
-                names = ", ".join(plugin.name for plugin in checks.validators(state.world, manifest.spec))
-                first = "its dataset and then " * checks.lacks_dataset(state.world, manifest.spec)
-                self.answer(given, "pending", Waits.VALIDATION, f"waits for {first}the plugins {names}"[:300])
+                self._answer_parked(state.parked[name])
+
+    def _answer_parked(self, parked: Parked) -> None:
+        world, given, spec = self.state.world, parked.given, parked.given.event.spec
+        is_early = checks.lacks_dataset(world, spec)
+        if self.state.parked_by_tenant[spec.tenant] > world.tenant(spec.tenant).max_pending:
+            full = "the tenant has max_pending workloads that wait for plugins; send it again later"
+            self.answer(given, "rejection", Rejected.QUEUE_FULL, full)
+        elif is_early and spec.terms.max_wait == 0 and parked.due_ms <= self.round.now_ms:
+            self.give_up(parked)
+        else:
+            names = ", ".join(plugin.name for plugin in checks.validators(world, spec))
+            message = f"waits for {'its dataset and then ' * is_early}the plugins {names}"
+            self.answer(given, "pending", Waits.VALIDATION, message[:300])
+
+    def give_up(self, parked: Parked) -> None:
+        is_early = checks.lacks_dataset(self.state.world, parked.given.event.spec)
+        what = "its dataset was not declared" if is_early else "no plugin answered"
+        if parked.deadline_ms <= self.round.now_ms:
+            self.answer(parked.given, "rejection", Rejected.DEADLINE, f"{what} by its deadline")
+        else:
+            self.answer(parked.given, "rejection", Rejected.MAX_WAIT, f"{what} within max_wait")
 
     def answer(self, given: Input, kind: str, reason: str, message: str) -> None:
         event = given.event
@@ -87,7 +104,7 @@ class Orders:
         elif (
             workload.timing
             and (latest_ms := workload.latest_start_ms) is not None
-            and latest_ms < round_.now_ms
+            and latest_ms < max(round_.now_ms, workload.timing.not_before or 0)
         ):
             message = (
                 f"it had to start by {format_time(max(0, latest_ms))} for its lease to end by its deadline"

@@ -10,7 +10,7 @@ import numpy as np
 from hcrs_streams.engine import order as lines
 from hcrs_streams.engine.order import Order
 from hcrs_streams.policy import checks
-from hcrs_streams.policy.hosts import Claim, Host, Workload, add
+from hcrs_streams.policy.hosts import NEVER_MS, Claim, Host, Workload, add
 from hcrs_streams.solver.layout import Array
 
 # With more hosts or priorities to look at than this, the solver is quicker than asking each.
@@ -41,7 +41,9 @@ def might_fit(order: Order, hosts: Collection[Host], holds: dict[Host, list[Clai
 def might_evict(order: Order, hosts: Collection[Host], lowest_priority: float) -> Array:
     """Whether it would fit on one of these hosts once all that it outranks there had left."""
     table = order.table
-    able = (table[lines.PRIORITY] > lowest_priority) & (table[lines.HOLDABLE] > 0)
+    # Work that waits by choice has no time in `SINCE`.
+    is_keen = (table[lines.USED] > table[lines.OVER_ALLOWANCE]) & (table[lines.SINCE] < NEVER_MS)
+    able = (table[lines.PRIORITY] > lowest_priority) & is_keen
     priorities = np.unique(table[lines.PRIORITY, able]).tolist()
     if len(hosts) * len(priorities) > FEW:
         return np.asarray(able)

@@ -10,7 +10,6 @@ from hcrs_streams.engine import advice
 from hcrs_streams.engine.asking import Allowances, Asker
 from hcrs_streams.engine.move_plans import Plan, Planner
 from hcrs_streams.engine.moves import overlap_ms
-from hcrs_streams.engine.reports import MOST_REFUSALS
 from hcrs_streams.engine.round import Round
 from hcrs_streams.engine.service_levels import is_breaching
 from hcrs_streams.events.quantities import HOUR_MS
@@ -23,6 +22,8 @@ from hcrs_streams.solver.rearrange import Brief, rearrange
 MOVERS, OTHERS = 300, 150
 # Looks are this far apart at least, once no work has come or gone for an hour.
 RESTING_MS = 600_000
+# Work whose moves have failed so often stays where it is.
+MOST_FAILURES = 3
 # A look is made at most so often in a round, each time without the work that the rules kept back.
 TRIES = 3
 
@@ -80,10 +81,12 @@ class Rebalancer:
             return False
         rules, now_ms = self.world.policy.rebalance, self.state.now_ms
         # What made a move fail is given time to pass.
-        stay_ms = max(rules.minimum_stay, rules.start_timeout * workload.refusals) if workload.moved_ms else 0
+        stay_ms = (
+            max(rules.minimum_stay, rules.start_timeout * workload.failed_moves) if workload.moved_ms else 0
+        )
         return bool(
             now_ms - workload.placed_ms >= max(1, stay_ms)
-            and workload.refusals < MOST_REFUSALS
+            and workload.failed_moves < MOST_FAILURES
             and (workload.expires_ms or NEVER_MS) - now_ms > 2 * overlap_ms(self.world)
             # Without its agent's word that it has started, no handover could wait for that word again.
             and (workload.started_ms or workload.run is None or not workload.host.beating)

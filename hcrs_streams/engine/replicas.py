@@ -1,5 +1,6 @@
 """Places work whose replicas constrain each other: gangs, spreads, and resources that a site shares."""
 
+from collections import Counter
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -8,10 +9,13 @@ from hcrs_streams.engine.round import Round
 from hcrs_streams.events.codec import Spec
 from hcrs_streams.events.reasons import Rule
 from hcrs_streams.policy import checks
-from hcrs_streams.policy.hosts import REGION, Family, Workload, domain_of
+from hcrs_streams.policy.hosts import REGION, Family, Workload, domain_of, family_of
 from hcrs_streams.policy.world import World
 from hcrs_streams.solver.layout import Array
 from hcrs_streams.solver.solver import Target
+
+# A preview stops after so many, and the rest is previewed once those have started.
+MOST_STEPS = 64
 
 
 class Attempt(NamedTuple):
@@ -19,6 +23,13 @@ class Attempt(NamedTuple):
     count: int  # type: ignore[assignment]
     cost: float
     surveys: Array
+
+
+def _joined(attempts: list[Attempt]) -> Attempt:
+    targets = [target for attempt in attempts for target in attempt.targets]
+    return Attempt(
+        targets, sum(a.count for a in attempts), sum(a.cost for a in attempts), attempts[0].surveys
+    )
 
 
 def is_entangled(world: World, workload: Workload) -> bool:
@@ -37,13 +48,34 @@ class ReplicaPlacer:
         self.spread = self.spec.terms.spread if self.first.job else None
         self.is_gang = self.first.job and self.spec.terms.gang
         self.owned_only = [line] * owned_only
+        # What earlier steps of a `preview` would take: workloads by region, and by domain.
+        self._in_regions, self._in_domains = Counter[str](), Counter[str]()
 
-    def attempt(self) -> Attempt:
-        return self._gang() if self.is_gang else self._some()
+    def preview(self, count: int) -> Attempt:
+        """What placing that many would come to, in all its steps. Nothing is started."""
+        if self.is_gang:
+            return self._gang()
+        steps = [self._some(count)]
+        while steps[-1].count and (count := count - steps[-1].count) and len(steps) < MOST_STEPS:
+            for target in steps[-1].targets:
+                family = self._family_of(target)
+                self._in_regions[family[REGION]] += len(target.work)
+                if self.spread:
+                    self._in_domains[domain_of(self.spread.over, "", family)] += len(target.work)
+            steps.append(self._some(count))
+        return _joined(steps)
+
+    def _family_of(self, target: Target) -> Family:
+        if target.offer:
+            return family_of(self.world.offers[target.offer].event, self.world.selector_keys)
+        assert target.host
+        return target.host.family
 
     def place(self) -> Array | None:
         """Start what can start now. If nothing can, returns a survey that says why."""
-        attempt = self.attempt()
+        is_own_line = self.first.job and self.spread and self.spec.tenant not in self.world.accounts
+        wanted = len(self.state.queue[self.line]) if is_own_line else 1
+        attempt = self._gang() if self.is_gang else self._some(wanted)
         if not attempt.targets:
             return attempt.surveys
         with self.asker.explained(self.round, [self.spec], attempt.surveys):
@@ -75,26 +107,23 @@ class ReplicaPlacer:
     def _domain_room(self, family: Family) -> int | None:
         if not self.spread or self.spread.over == "host" or not self.first.job:
             return None
-        return self.spread.max - self.first.job.domains[domain_of(self.spread.over, "", family)]
+        domain = domain_of(self.spread.over, "", family)
+        return max(0, self.spread.max - self.first.job.domains[domain] - self._in_domains[domain])
+
+    def _site_room(self, family: Family) -> int | None:
+        room = checks.site_room(self.world, self.spec, family[REGION])
+        return room and max(0, room - self._in_regions[family[REGION]])
 
     def _refusal(self, family: Family, wanted: int = 1) -> Rule | None:
-        room = checks.site_room(self.world, self.spec, family[REGION])
-        if room is not None and room < wanted:
+        if (room := self._site_room(family)) is not None and room < wanted:
             return Rule.SITE_RESOURCE
         return Rule.SPREAD if self._domain_room(family) == 0 else None
 
-    def _some(self) -> Attempt:
+    def _some(self, wanted: int) -> Attempt:
         """As many as every open site and domain could take, wherever the solver puts them."""
-        is_own_line = self.first.job and self.spread and self.spec.tenant not in self.world.accounts
-        count, _ = Allowances(self.state).take(
-            self.spec, len(self.state.queue[self.line]) if is_own_line else 1
-        )
+        count, _ = Allowances(self.state).take(self.spec, wanted)
         for family in self._families() if count > 1 else ():
-            count = min(
-                count,
-                checks.site_room(self.world, self.spec, family[REGION]) or count,
-                self._domain_room(family) or count,
-            )
+            count = min(count, self._site_room(family) or count, self._domain_room(family) or count)
         return self._try(count, self._refusal)
 
     def _gang(self) -> Attempt:
@@ -122,5 +151,4 @@ class ReplicaPlacer:
         for attempt, zone in sorted(tried, key=lambda pair: (pair[0].cost / max(1, pair[0].count), pair[1])):
             if left := count - sum(each.count for each in chosen):
                 chosen.append(attempt if attempt.count <= left else in_zone(zone, left))
-        targets = [target for attempt in chosen for target in attempt.targets]
-        return Attempt(targets, sum(a.count for a in chosen), sum(a.cost for a in chosen), chosen[0].surveys)
+        return _joined(chosen)

@@ -8,9 +8,9 @@ from hcrs_streams.engine.holdings import Holdings
 from hcrs_streams.engine.lines import Lines, tally
 from hcrs_streams.engine.parked import Parked
 from hcrs_streams.engine.timers import Timers
-from hcrs_streams.events.codec import Spec, Submission
+from hcrs_streams.events.codec import Input, Spec, Submission
+from hcrs_streams.events.datasets import Dataset
 from hcrs_streams.forecast.history import History
-from hcrs_streams.policy.catalog import Listing
 from hcrs_streams.policy.hosts import REGION, Job, Workload
 
 ENDED_KEPT = 200_000
@@ -90,9 +90,13 @@ class Roster(Holdings):
             tally(self.readers, f"{spec.tenant}/{spec.terms.near.dataset}", sign)
 
     def locate(self, name: str) -> None:
-        """Note where a workload that others follow runs. Of replicas, the first that runs counts."""
-        running = (w.site[REGION] for w in self.members(name) if w.site and name in self.followers)
-        self.set_anchor(name, next(running, None))
+        """Note where a workload that others follow runs. Of replicas, the first that runs counts.
+
+        One that is moving to another region is nowhere, as the move may yet fail.
+        """
+        members = self.members(name) if name in self.followers else []
+        places = ({copy.site[REGION] for copy in (w, w.twin) if copy and copy.site} for w in members)
+        self.set_anchor(name, next((regions.pop() for regions in places if len(regions) == 1), None))
 
     def park(self, parked: Parked) -> None:
         manifest = parked.given.event
@@ -102,10 +106,19 @@ class Roster(Holdings):
         if parked.give_up_ms:
             self.parking_timers.add(parked.give_up_ms, parked)
 
-    def _park_anew(self, listing: Listing) -> None:
-        """Plugins are asked about what is newly parked, and a dataset's readers may now need others."""
-        for name, parked in list(self.parked.items()):
-            if self.world.dataset_of(parked.given.event.spec) is listing:
+    def parked_readers(self, dataset: Dataset) -> dict[str, Parked]:
+        specs = ((name, parked.given.event.spec) for name, parked in self.parked.items())
+        near = (name for name, s in specs if s.terms.near and s.terms.near.dataset == dataset.id)
+        return {
+            name: self.parked[name] for name in near if self.parked[name].given.event.tenant == dataset.tenant
+        }
+
+    def _declare(self, given: Input) -> None:
+        """Plugins are asked about what is newly parked, and under new tags a dataset's readers may need others."""
+        former = self.world.datasets.get(f"{given.event.tenant}/{given.event.id}")
+        self.list_dataset(given)
+        if not former or former.dataset.classifications != given.event.classifications:
+            for name in self.parked_readers(given.event):
                 self.park(replace(self._unpark(name)))
 
     def _unpark(self, name: str) -> Parked:

@@ -28,7 +28,8 @@ _DERIVED = frozenset(
 # The fields of a workload that most leave unset. Its row names those that are set.
 _RARE = (
     *("request_id", "run", "labels", "replica", "renewals", "gpus", "priority", "line", "reason", "wake_ms"),
-    *("started_ms", "endpoint", "refusals", "window", "moved_ms", "is_pinned", "is_leaving", "reads"),
+    *("started_ms", "endpoint", "refusals", "window", "moved_ms", "is_pinned", "is_leaving"),
+    *("failed_moves", "reads"),
 )
 _UNSET = {field.name: field.default for field in dataclasses.fields(Workload) if field.name in _RARE}
 _RARE_OF_HOSTS = ("is_up", "provider_id", "ended", "is_paused", "switch", "former", "switched_ms")
@@ -56,7 +57,8 @@ def dump(state: State, with_ended: bool = True) -> Iterator[Row]:
             d.copy and list(d.copy),
             d.prefetch_ms,
             str(d.cost),
-            d.copied_ms,
+            str(d.keeping),
+            d.paid_until_ms,
         ]
     for h in state.hosts.values():
         liveness = [h.incarnation, h.beating, h.silent, h.external]
@@ -137,7 +139,14 @@ def _adaptation(state: State) -> Iterator[Row]:
     for name, series in sorted(state.levels.items()):
         series.accrue(state.now_ms)
         forecast = state.levels.forecasts.get(name)
-        yield ["series", name, series.level, list(map(str, series.sums)), forecast and forecast.model_dump()]
+        yield [
+            "series",
+            name,
+            series.level,
+            list(map(str, series.sums)),
+            forecast and forecast.model_dump(),
+            series.peak,
+        ]
     for name, served in state.served.items():
         buckets = [(str(bound), float(count)) for bound, count in served.buckets.items()]
         yield ["served", name, float(served.requests), float(served.breaches), buckets]
@@ -234,7 +243,7 @@ def _load_adaptation(state: State, kind: str, row: Row) -> None:
         case "dataset":
             given = validate(row[0])
             listing = Listing(given, spec_of_dataset(given.event), row[1], row[2] and Copy(*row[2]), row[3])
-            listing.copied_ms = row[5]
+            listing.keeping, listing.paid_until_ms = int(row[5]), row[6]
             state.add_listing(listing)
             state.charge_copy(listing, int(row[4]))
         case "host_facts":
@@ -260,7 +269,7 @@ def _load_adaptation(state: State, kind: str, row: Row) -> None:
             for key, moves in row[0].items():
                 state.workloads[key].moves = moves
         case "series":
-            state.levels[row[0]] = Series(0, row[1], list(map(int, row[2])))
+            state.levels[row[0]] = Series(0, row[1], list(map(int, row[2])), row[4])
             if row[3]:
                 state.levels.forecasts[row[0]] = Forecast.model_validate(row[3])
         case "served":

@@ -103,8 +103,7 @@ class State(Leases):
             case "approve":
                 del self.recommendations[given.key]
             case "dataset":
-                self.list_dataset(given)
-                self._park_anew(self.world.datasets[f"{given.event.tenant}/{given.event.id}"])
+                self._declare(given)
             case "storage":
                 self.note_region(given.event.region)
                 self.world.storage[given.event.region, given.event.tier] = given
@@ -114,6 +113,7 @@ class State(Leases):
                 self._note_renew(given.event)
             case "node":
                 self.set_node(given)
+                self.follow_family(self.hosts[given.key])
             case "heartbeat":
                 self.note_heartbeat(given.event)
             case "silence":

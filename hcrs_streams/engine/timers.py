@@ -37,4 +37,4 @@ class Timers(Generic[T]):
             found[heapq.heappop(self._instants)] = None
         for at_ms in found:
             heapq.heappush(self._instants, at_ms)
-        return [item for at_ms in found for item in self._due[at_ms]]
+        return list({item: None for at_ms in found for item in self._due[at_ms]})

@@ -1,5 +1,6 @@
 """Warm capacity: idle instances are kept, and more are rented, for the work that is expected next."""
 
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
@@ -9,6 +10,7 @@ from hcrs_streams.engine.asking import Allowances, Asker
 from hcrs_streams.engine.host_index import HostIndex
 from hcrs_streams.engine.round import Round
 from hcrs_streams.engine.state import State
+from hcrs_streams.policy.accounts import Account
 from hcrs_streams.policy.hosts import Host, lease_end
 from hcrs_streams.solver.layout import Array
 from hcrs_streams.solver.search import search
@@ -51,19 +53,25 @@ def room_for(state: State, index: HostIndex, key: str, wanted: int) -> Room:
     )
 
 
-def _affordable(state: State, key: str, wanted: int) -> int:
-    """How many of the class its tenant's budget would pay for, at the usual rent."""
+def _affordable(state: State, key: str, wanted: int, accounts: dict[str, Account]) -> int:
+    """How many of the class its tenant's budget would pay for at the usual rent. `accounts` are copies to charge."""
     spec, (price, copies) = state.warm_classes[key], state.warmth.rent(key)
-    budget, span = state.world.tenant(spec.tenant).budget, (1, state.now_ms, lease_end(spec, state.now_ms))
-    most = state.world.accounts[spec.tenant].ceiling(budget, [span]) if budget else None
-    return wanted if most is None or not price else min(wanted, most * copies // price)
+    if not (price and (budget := state.world.tenant(spec.tenant).budget)):
+        return wanted
+    account = accounts.setdefault(spec.tenant, replace(state.world.accounts[spec.tenant]))
+    span = state.now_ms, lease_end(spec, state.now_ms)
+    if (most := account.ceiling(budget, [(1, *span)])) is not None:
+        wanted = min(wanted, most * copies // price)
+    account.charge(wanted * price // copies, *span)
+    return wanted
 
 
 def keep_warm(round_: Round, asker: Asker, index: HostIndex) -> set[Host]:
     """Rent what is missing of the room that is wanted. Returns the idle instances that hold the rest."""
     state, kept, allowances = round_.state, set[Host](), Allowances(round_.state)
+    accounts: dict[str, Account] = {}
     for key, count in state.wanted_warm().slots.items():
-        wanted, _ = allowances.take(state.warm_classes[key], _affordable(state, key, count))
+        wanted, _ = allowances.take(state.warm_classes[key], _affordable(state, key, count, accounts))
         room = room_for(state, index, key, wanted)
         missing = wanted - room.in_use
         for host in sorted(room.idle, key=lambda host: host.serial):

@@ -16,18 +16,24 @@ class Series:
     until_ms: int
     level: int = 0
     sums: list[int] = field(default_factory=lambda: [0])
+    # The highest level in that hour.
+    peak: int = 0
 
     def change(self, now_ms: int, delta: int) -> None:
         if now_ms != self.until_ms:
             self.accrue(now_ms)
-        self.level += delta
+        self.peak, self.level = max(self.peak, self.level), self.level + delta
+
+    def highest_since(self, hour_ms: int) -> int:
+        """Since the start of the present hour. For a later one, the present level."""
+        return max(self.level, self.peak if self.until_ms >= hour_ms else 0)
 
     def accrue(self, now_ms: int) -> None:
         if hours := now_ms // HOUR_MS - self.until_ms // HOUR_MS:
             self.sums[-1] += self.level * (HOUR_MS - self.until_ms % HOUR_MS)
             self.sums += [*[self.level * HOUR_MS] * min(hours - 1, KEPT_HOURS), 0]
             del self.sums[: -KEPT_HOURS - 1]
-            self.until_ms = now_ms - now_ms % HOUR_MS
+            self.until_ms, self.peak = now_ms - now_ms % HOUR_MS, 0
         self.sums[-1] += self.level * (now_ms - self.until_ms)
         self.until_ms = now_ms
 

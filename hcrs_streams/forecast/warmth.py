@@ -129,7 +129,7 @@ class Warmth:
             del kind.left_ms[:-MAX_SLOTS]
 
     def wanted(self, now_ms: int, boot_ms: int, forecast: Forecast | None = None, level: int = 0) -> Wanted:
-        """`forecast` is of the summed sizes of the running work, which are now `level`.
+        """`forecast` is of the summed sizes of the running work, which have reached `level`.
 
         From one boot before each hour, what its low bound lacks is held ready.
         """

@@ -67,6 +67,12 @@ class Judge:
                 out += self._classes(specs, regions, staged=is_policy)
             elif given.type == "dataset":
                 listed.append(fresh := spec_of_dataset(given.event))
+                # Its parked readers may need no plugin after all.
+                readers = [each.given.event for each in state.parked_readers(given.event).values()]
+                out += self._denials(readers, staged=False)
+                out += self._classes(
+                    [r.spec for r in readers if r.spec.key not in stored], regions, staged=False
+                )
             elif work := _submission(state, given):
                 arrived.append(work)
                 fresh = work.spec

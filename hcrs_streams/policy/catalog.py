@@ -32,9 +32,15 @@ class Listing:
     expires_ms: int | None
     copy: Copy | None = None
     prefetch_ms: int | None = None
-    # Micro-dollars an hour for keeping and reading its copy, as of its last declaration; and when that was made.
+    # Micro-dollars an hour for its copy as it was last declared: in all, and for keeping it alone.
     cost: int = 0
-    copied_ms: int = 0
+    keeping: int = 0
+    # The end of its copy's minimum stay.
+    paid_until_ms: int = 0
+
+    def owed(self, now_ms: int) -> int:
+        """For the rest of that stay, as a rate times milliseconds."""
+        return self.keeping * max(0, self.paid_until_ms - now_ms)
 
     @property
     def dataset(self) -> Dataset:

@@ -286,7 +286,7 @@ def exceeds_module(world: World, spec: Spec, lease_ms: int) -> bool:
 
 def affords_extension(world: World, running: list[Workload], end_ms: int) -> bool:
     start_ms = min(workload.expires_ms or NEVER_MS for workload in running)
-    cost = sum(max(w.cost, w.twin.cost if w.twin else 0) for w in running)
+    cost = sum(copy.cost for w in running for copy in (w, w.twin) if copy)
     return affords(world, running[0].spec.tenant, cost, start_ms, end_ms)
 
 
@@ -300,11 +300,16 @@ def booking_refusal(world: World, workload: Workload, host: Host) -> Rule | None
     return None if leaves_bookings_room(world, workload, host, None, start_ms, end_ms) else Rule.CAPACITY
 
 
+def is_unpromisable(world: World, spec: Spec) -> bool:
+    """A budget, or a resource that a site shares, may be used up by the time of a reservation."""
+    return bool(world.tenant(spec.tenant).budget) or not spec.named.keys().isdisjoint(world.site_resources)
+
+
 def keeps_promise(world: World, workload: Workload, host: Host) -> bool:
     spec = workload.spec
     cost = hourly_cost(world, spec, host, host.weight(spec.need))
     return not (
-        booking_refusal(world, workload, host) or over_ceiling(spec, cost) or world.tenant(spec.tenant).budget
+        booking_refusal(world, workload, host) or over_ceiling(spec, cost) or is_unpromisable(world, spec)
     )
 
 

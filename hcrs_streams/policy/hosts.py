@@ -102,6 +102,7 @@ class Workload:
     started_ms: int = 0
     endpoint: str | None = None
     refusals: int = 0
+    failed_moves: int = 0
     # Its latest reports: the time, the requests, and those of them that were too slow.
     window: tuple[tuple[int, int, int], ...] = ()
     moved_ms: int = 0

@@ -8,6 +8,8 @@ def switch_refusal(host: Host, os: str) -> str | None:
     """Why the node cannot be drained for that operating system now."""
     if not isinstance(host.machine, Node) or os not in host.machine.bootable_os:
         return f"its bootable_os does not list {os}"
+    if host.foreign:
+        return "it belongs to another cell"
     if host.switch and host.switch.is_booting:
         return f"it is booting {host.switch.os}"
     if host.booked:

@@ -1,6 +1,8 @@
 from tests.adapting.test_moves import movable, moves
 from tests.adapting.test_regrouping import one_by_one
 from tests.kit import (
+    DAY,
+    FRANKFURT,
     HOUR,
     OHIO,
     complete,
@@ -8,6 +10,7 @@ from tests.kit import (
     node,
     offer,
     policy,
+    tick,
     when,
 )
 
@@ -152,3 +155,57 @@ def test_an_open_recommendation_to_buy_holds_up_no_free_move(s):
     s.at(600).one("recommendation")
     s.at(601, node("n1", arch="arm64"))
     assert [move["workload"] for move in moves(s.at(1800))] == ["b"]
+
+
+def test_a_purchase_is_recommended_for_as_many_as_the_budget_pays_for(s):
+    rules = policy(advisory="purchases", tenants={"acme": {"budget": {"dollars": 10, "period": "30d"}}})
+    made = s.at(1, rules, offer("m", 1.0), manifest("a", 8, lease="1h", count=50))
+    assert made.of("pending")[0]["reason"] == "approval"
+    s.at(DAY, tick)
+    assert s.decisions.of("recommendation")
+
+
+def test_a_purchase_for_work_that_shares_a_sites_licences_states_its_cost(s):
+    rules = policy(advisory="purchases")
+    rules["regions"][FRANKFURT]["named"] = {"matlab": 2}
+    work = manifest("a", 1, count=50, named={"matlab": 1})
+    advice = s.at(1, rules, offer("m", 1.0), work).one("recommendation")
+    assert len(s.at(2, approve(advice)).of("provision")) == advice["cost_per_hour"]
+
+
+def test_an_approved_spread_costs_about_what_was_recommended(s):
+    offers = offer("m", 1.0, zone="a"), offer("m", 1.0, zone="b")
+    work = manifest("a", 8, count=2, spread="zone")
+    advice = s.at(1, policy(advisory="purchases"), *offers, work).one("recommendation")
+    rented = s.at(2, offer("m", 50.0, zone="b"), approve(advice)).of("provision")
+    assert sum(d["price_per_hour"] for d in rented) <= 1.1 * advice["cost_per_hour"]
+
+
+def test_work_that_awaits_approval_takes_spare_room_on_an_approved_instance(s):
+    made = s.at(0, policy(advisory="purchases"), offer("m", 0.4), manifest("a", 2), manifest("b", 1))
+    first, second = made.of("recommendation")
+    s.at(10, approve(first))
+    s.at(20, approve(second))
+    s.at(10 * HOUR, tick)
+    assert s.decisions.hosts().keys() == {"a", "b"}
+
+
+def test_work_that_awaits_approval_evicts_once_that_is_enough(s):
+    s.at(
+        0,
+        policy(advisory="purchases"),
+        node("n1"),
+        offer("m", 0.4),
+        manifest("low", 4),
+        manifest("peer", 4, priority=9),
+    )
+    assert s.at(1, manifest("urgent", 8, priority=9)).one("pending")["reason"] == "approval"
+    assert s.at(2, complete("peer")).hosts() == {"urgent": "n1"}
+
+
+def test_room_is_held_for_work_that_awaits_approval(s):
+    s.at(0, policy(advisory="purchases"), node("n1"), offer("m", 0.4))
+    for second in range(10, 600, 10):
+        large = [manifest("large", 8, lease="1h")] * (second == 70)
+        s.at(second, manifest(f"small-{second}", lease=60), *large)
+    assert "large" in s.decisions.hosts()

@@ -155,3 +155,13 @@ def test_a_forecast_peak_is_prefetched(s):
     )
     s.reload()
     assert s.at(9 * HOUR).one("prefetch")["time"] == when(3 * HOUR - 900)
+
+
+def test_an_outage_may_pass_both_the_prefetch_and_the_end_of_a_dataset(s):
+    levels = [1, 1, 1, 9, 9, 1, 1, 1]
+    forecast = {"type": "forecast", "series": "io/acme/docs", "start_ms": ms(0)}
+    s.at(0, policy(), *TIERS, dataset(lease="3h"))
+    s.at(1, forecast | dict.fromkeys(("low", "mean", "high"), levels))
+    s.restart()
+    s.at(3 * HOUR + 1, tick, takeover=True)
+    assert s.at(3 * HOUR + 2).one("drop")["reason"] == "expired"

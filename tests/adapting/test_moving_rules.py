@@ -4,9 +4,10 @@ from collections import Counter
 
 import pytest
 
-from tests.adapting.test_moves import movable, moves, served, started
+from tests.adapting.test_moves import begin_move, movable, moves, served, started
 from tests.adapting.test_regrouping import in_use, one_by_one
 from tests.kit import (
+    DAY,
     FRANKFURT,
     HOME,
     HOUR,
@@ -128,3 +129,33 @@ def test_work_that_shares_a_host_and_a_sites_resource_moves_as_far_as_there_are_
     s.at(1, policy(regions=seats), egress(HOME, FRANKFURT, 0.09), offer("m", 1.0), *work)
     s.at(2, node("n1"))
     assert len(moves(s.at(6 * HOUR))) == 2
+
+
+def test_a_failed_move_cannot_take_a_tenant_over_its_budget(s):
+    s.at(0, policy(tenants={"acme": {"budget": {"dollars": 10, "period": "1d"}}}))
+    _, new = begin_move(s, lease="1h")
+    s.at(610, renew("web", "9h"))
+    s.at(620, manifest("more", 8, lease="12h"))
+    s.at(630, execution(new, "refused"))
+    s.at(DAY - 1, tick)
+    assert s.dollars() <= 10.1
+
+
+def test_failed_moves_are_not_refusals_by_its_host(s):
+    old, new = begin_move(s)
+    s.at(610, execution(new, "refused"))
+    second = 610
+    while not (again := moves(s.at(second := second + 60))):
+        assert second < HOUR
+    s.at(second + 1, execution(again[0], "refused"))
+    fresh = s.at(second + 2, {"type": "instance", "host": old["host"], "state": "gone"}).one("allocation")
+    assert s.at(second + 3, execution(fresh, "refused")).of("rejection") == []
+
+
+def test_a_follower_is_not_stranded_by_a_move_that_fails(s):
+    s.at(1, offer("dear", 1.0), offer("small", 0.1, cpu=1), movable("store"))
+    s.at(590, offer("cheap", 0.4, region=OHIO), offer("small", 0.1, cpu=1, region=OHIO))
+    new = s.at(600).one("allocation")
+    s.at(610, manifest("llm", near={"workload": "store"}))
+    s.at(620, execution(new, "refused"))
+    assert s.decisions.of("allocation", "llm")[-1]["region"] == FRANKFURT

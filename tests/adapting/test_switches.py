@@ -11,6 +11,7 @@ from tests.kit import (
     heartbeat,
     manifest,
     node,
+    offer,
     policy,
 )
 
@@ -161,3 +162,19 @@ def test_a_restart_does_not_change_when_the_first_analysis_runs():
         return s.at(2000, policy("2", heartbeat_timeout="1d", os_balance={"windows": 1})).brief()
 
     assert run(False) == run(True)
+
+
+def test_work_evicts_on_a_node_whose_switch_is_called_off(s):
+    dual = node("n1", manager="slurm", bootable_os=["linux", "windows"])
+    s.at(0, policy(), dual, offer("m", 0.4), manifest("low", 8))
+    s.at(1, {"type": "switch", "host": "n1", "os": "windows"})
+    urgent = manifest("urgent", priority=9, classifications="Restricted")
+    assert s.at(2, urgent).one("pending")["reason"] == "provider"
+    assert s.at(3, {"type": "switch", "host": "n1", "os": "linux"}).hosts().get("urgent") == "n1"
+
+
+def test_a_node_that_goes_to_another_cell_is_not_booted_by_this_one(s):
+    dual = {"manager": "slurm", "bootable_os": ["linux", "windows"]}
+    s.at(0, node("n1", **dual), manifest("a"))
+    s.at(1, {"type": "switch", "host": "n1", "os": "windows"})
+    assert s.at(2, node("n1", cell=1, **dual)).of("reprovision") == []

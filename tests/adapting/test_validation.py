@@ -1,4 +1,13 @@
-from tests.kit import HOME, complete, manifest, node, policy, renew, when
+from tests.kit import (
+    HOME,
+    HOUR,
+    complete,
+    manifest,
+    node,
+    policy,
+    renew,
+    when,
+)
 
 GATE = {"name": "gate", "hook": "onPreSchedule", "entry_point": "gate", "tenants": ["acme"]}
 
@@ -55,3 +64,9 @@ def test_guardrails_judge_what_the_plugins_made_of_it(s):
     s.at(0, policy(plugins=[GATE], guardrails={"short": rego}), node("n1"), manifest("a"), manifest("b"))
     made = s.at(1, validation(s, "a", lease="1h"), validation(s, "b", lease="1m"))
     assert made.brief() == ["rejection a guardrail", "allocation b"]
+
+
+def test_a_lease_that_a_plugin_made_too_long_for_the_deadline_reserves_nothing(s):
+    timing = {"not_before": when(HOUR), "deadline": when(2 * HOUR), "lease": "30m", "reserve": True}
+    s.at(0, policy(plugins=[GATE | {"hook": "lease"}]), node("n1"), manifest("a", **timing))
+    assert s.at(1, validation(s, "a", lease="90m")).brief() == ["rejection a deadline"]

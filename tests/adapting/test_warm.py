@@ -119,3 +119,22 @@ def test_room_that_lacks_a_named_resource_is_not_warm(s):
     s.at(0, policy(warm={}), offer("m", 1.0, named={"iops": 1000}), node("n1", 128, "512Gi"))
     now = office_hours(s, 4, named={"iops": 1000})
     assert len(s.at(now + HOUR - 60).of("provision")) == 10
+
+
+def test_other_work_does_not_make_warm_instances_come_and_go(s):
+    s.at(0, policy(warm={}), offer("m", 1.0), offer("arm", 1.0, arch="arm64"))
+    now = office_hours(s, 4) + HOUR
+    start = len(s.decisions)
+    for n in range(12):
+        s.at(now + n * 300, manifest(f"ci{n}", 8, arch="arm64", count=10, lease="2m"))
+    assert [d.get("instance_type") for d in s.decisions[start:]].count("m") <= 10
+
+
+def test_classes_share_their_tenants_budget_for_warm_room(s):
+    rules = policy(warm={}, tenants={"acme": {"budget": {"dollars": 4 * 80 + 41, "period": "365d"}}})
+    s.at(0, rules, offer("m", 1.0), offer("arm", 1.0, arch="arm64"))
+    for hour in range(1, 4 * 24 + 9):
+        work = [manifest(f"{a}-{hour}", 8, lease="8h", count=5, arch=a) for a in ("amd64", "arm64")]
+        s.at(hour * HOUR, tick, *work * (hour % 24 == 9))
+    s.at(4 * DAY + 9 * HOUR - 60)
+    assert len(idle(s)) == 5

@@ -45,7 +45,8 @@ class Wishes:
                 entry.is_made = entry.is_made and wanted != "absent"
                 entry.to_warm = wanted == "present" and (entry.to_warm or change.type == "prefetch")
                 if entry.place == named:
-                    entry.source, entry.classifications = change.source, change.classifications
+                    entry.source = change.source if wanted == "present" else entry.source
+                    entry.classifications = change.classifications
                 self._journal.put(entry)
 
     def _start(self, start: Start) -> None:
