@@ -126,11 +126,27 @@ def keep_promises(round_: Round, host: Host) -> None:
             _reserve(round_, workload)
 
 
+def _stand_together(gang: list[Workload]) -> bool:
+    """Whether its nodes are still in one region, and as far apart as its spread asks."""
+    hosts, spread = [peer.booked for peer in gang if peer.booked], gang[0].spec.terms.spread
+    if len({host.family[REGION] for host in hosts}) > 1:
+        return False
+    return (
+        not spread
+        or max(Counter(domain_of(spread.over, h.name, h.family) for h in hosts).values()) <= spread.max
+    )
+
+
 def start_reserved(round_: Round, gate: Gate, workload: Workload) -> None:
     """After an outage the window has slipped, and its lease could run into the next reservation."""
     if round_.now_ms > workload.claim.start_ms:
         round_.status(
             "pending", workload, Rule.CAPACITY, "its reservation began while the scheduler was down"
+        )
+        return
+    if workload.spec.terms.gang and not _stand_together(workload.peers):
+        round_.status(
+            "pending", workload, Rule.CAPACITY, "its reserved nodes have changed their region or zone"
         )
         return
     for peer in workload.peers:

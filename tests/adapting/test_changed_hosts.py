@@ -3,6 +3,7 @@
 from tests.kit import (
     DAY,
     HOME,
+    OHIO,
     Scheduler,
     manifest,
     node,
@@ -54,3 +55,11 @@ def test_a_reserved_gang_starts_whole_or_not_at_all(s):
     shared["regions"][HOME] |= {"named": {"seats": 1}}
     s.at(2, shared)
     assert s.at(100).of("allocation") == []
+
+
+def test_a_reserved_gang_whose_node_has_left_the_region_starts_no_part_of_it(s):
+    s.at(0, policy(), node("n1"), node("n2"))
+    s.at(1, manifest("mpi", 8, count=2, gang=True, not_before=when(100), lease="1h", reserve=True))
+    s.at(2, node("n2", region=OHIO))
+    assert s.at(100).of("allocation") == []
+    assert len(s.at(200, node("n3")).of("allocation")) == 2
