@@ -54,7 +54,7 @@ class Rebalancing(Model):
         0, le=q.HOUR_MS, description="How long past the 60 s handover both copies must run"
     )
     start_timeout: Annotated[f.Duration, Field(ge=MINUTE_MS, le=q.HOUR_MS)] = 10 * MINUTE_MS
-    min_saving_percent: f.Percent = 20_000
+    min_saving_percent: f.Percent = 5_000
 
 
 class ContextClass(Model):
