@@ -19,7 +19,6 @@ MAX_DATASETS = 10_000
 def declare(orders: Orders, given: Input) -> None:
     round_, world, dataset = orders.round, orders.state.world, given.event
     former = world.datasets.get(name := f"{dataset.tenant}/{dataset.id}")
-
     answer = partial(_answer, round_, dataset)
     if unknown := [tag for tag in dataset.classifications if tag not in world.tags]:
         round_.ignore(given)

@@ -11,7 +11,7 @@ from hcrs_streams.events.quantities import HOUR_MS
 from hcrs_streams.events.reasons import Cause
 from hcrs_streams.policy import checks, prices
 from hcrs_streams.policy.hosts import PURCHASE, REGION, Host, Workload, add
-from hcrs_streams.solver.rearrange import Change
+from hcrs_streams.solver.changes import Change
 from hcrs_streams.solver.tuning import HORIZON_MS
 
 Places = dict[Host, list[tuple[Workload, list[int]]]]

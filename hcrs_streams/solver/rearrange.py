@@ -1,8 +1,8 @@
 """From running work that may move to the changes that would pay, by way of a `Board`."""
 
-from collections import Counter, defaultdict
-from collections.abc import Callable, Collection, Iterator
-from dataclasses import dataclass, field
+from collections import Counter
+from collections.abc import Callable, Collection
+from dataclasses import dataclass
 
 import numpy as np
 
@@ -26,6 +26,7 @@ from hcrs_streams.solver.board import (
     tally_dtype,
 )
 from hcrs_streams.solver.catalog import LICENCE_POOL, PREPAID_PART, commitment_pool
+from hcrs_streams.solver.changes import Change, Outcome
 from hcrs_streams.solver.layout import Array
 from hcrs_streams.solver.solver import Solver
 
@@ -55,48 +56,18 @@ class Brief:
     effort: float = 1
 
 
-@dataclass(slots=True)
-class Change:
-    """Moves that stand or fall together. A host without a name is an instance to rent."""
-
-    places: dict[Host, list[Workload]] = field(default_factory=dict)
-    gain: float = 0
-    # The limited offers, the licences and the commitments that it counts on, each as a word.
-    scarce: set[str] = field(default_factory=set)
-
-
 def rearrange(solver: Solver, brief: Brief) -> list[Change]:
     """The best change comes first. In each place, work that need not wait for room does."""
     setting = _Setting(solver, brief)
     board = setting.board()
     regroup.anneal(board)
-    return setting.changes(board)
+    return Outcome(board, solver.tables, brief.hosts, setting.work, brief.now_ms).changes()
 
 
 def _kind_key(workload: Workload) -> object:
     """Work of one kind meets the same terms everywhere."""
     is_special = workload.timing or workload.spec.terms.spread or workload.spec.need[STORAGE]
     return workload if is_special else workload.spec.key
-
-
-def _linked(pairs: list[tuple[int, int]]) -> dict[int, set[int]]:
-    """For each member of a pair, all that a chain of pairs leads to."""
-    linked: dict[int, set[int]] = {}
-    for pair in pairs:
-        group = set().union(*(linked.get(b, {b}) for b in pair))
-        linked.update(dict.fromkeys(group, group))
-    return linked
-
-
-def _shared_savings(board: Board, sources: list[int]) -> dict[int, float]:
-    """What more each commitment pays for, if emptying these homes might leave a part of it unused.
-
-    The moves that draw on such a commitment or give back to it stand or fall together.
-    """
-    stores, homes = board.stores, board.homes[sources]
-    most = stores["was"] + np.bincount(homes["commitment"], homes["draw"], len(stores))
-    saved = board.tally["prepaid"][0] * (np.maximum(0, stores["was"]) - np.maximum(0, stores["left"]))
-    return {pool: float(saved[pool]) for pool in range(LICENCE_POOL + 1, len(stores)) if most[pool] > 0}
 
 
 class _Setting:
@@ -288,41 +259,3 @@ class _Setting:
         return np.asarray(
             toll * (not self.brief.is_approved) + worth * haste + stay * self._friction(left_ms)
         )
-
-    def changes(self, board: Board) -> list[Change]:
-        movers, bins = board.movers, board.bins
-        is_new = bins["offer"][movers["bin"]] >= 0
-        is_late = ~is_new & (movers["home"] > movers["bin"])
-        moved = np.flatnonzero(is_new | (movers["bin"] != movers["home"]))
-        moved = moved[np.argsort(is_late[moved], kind="stable")]
-        routes = list(zip(movers["home"][moved].tolist(), movers["bin"][moved].tolist(), strict=True))
-        shared = _shared_savings(board, sorted({home for home, _ in routes}))
-        stores_of = ((b, -int(bins["commitment"][b])) for route in routes for b in route)
-        linked = _linked([*routes, *(pair for pair in stores_of if -pair[1] in shared)])
-        changes: dict[int, Change] = defaultdict(Change)
-        for b, group in sorted(linked.items()):
-            gain = shared[-b] if b < 0 else bins["was"][b] - bins["cost"][b]
-            changes[min(group)].gain += float(gain)
-        places: dict[int, Host] = {}
-        for j, (home, b) in zip(moved.tolist(), routes, strict=True):
-            if (change := changes[min(linked[b])]).gain > 1e-7:
-                places[b] = places.get(b) or self._place(board, b)
-                change.places.setdefault(places[b], []).append(self.work[j])
-                change.scarce.update(
-                    self._scarce(board, b, shared.keys() & bins["commitment"][[home, b]].tolist())
-                )
-        return sorted((change for change in changes.values() if change.places), key=lambda c: -c.gain)
-
-    def _scarce(self, board: Board, b: int, commitments: set[int]) -> Iterator[str]:
-        providers = list(self.world.policy.pricing.commitments)
-        yield from (f"commitment:{providers[pool - LICENCE_POOL - 1]}" for pool in commitments)
-        if board.bins["cores"][b]:
-            yield "licences"
-        if (row := board.bins["offer"][b]) >= 0 and board.offers["stock"][row] < np.inf:
-            yield "|".join(self.tables.offer_keys[row]).replace(" ", "_")
-
-    def _place(self, board: Board, b: int) -> Host:
-        if (row := int(board.bins["offer"][b])) < 0:
-            return self.hosts[b]
-        offer, licensed = self.world.offers[self.tables.offer_keys[row]], bool(board.bins["cores"][b])
-        return prices.instance(self.world, "", 0, offer, self.brief.now_ms, licensed)
