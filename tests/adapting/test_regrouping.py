@@ -102,7 +102,7 @@ def test_no_more_is_rented_than_an_offer_has(s):
 
 def test_a_small_saving_is_taken_once_things_have_settled(s):
     s.at(1, offer("a", 1.0), movable("web"))
-    s.at(2, offer("b", 0.93))
+    s.at(2, offer("b", 0.945))
     assert not moves(s.at(HOUR))
     assert len(moves(s.at(24 * HOUR))) == 1
 
