@@ -83,11 +83,12 @@ class Asker:
         keeps_buffer: bool = True,
     ) -> tuple[list[Spec], Problem]:
         state = self.state
-        specs = [state.queue.head(line).spec for line in lines]
+        heads = [state.queue.head(line) for line in lines]
+        specs = [head.spec for head in heads]
         problem = self.solver.pose(state.now_ms, state.outlook, specs, counts)
         is_advisory = "purchases" in state.world.policy.advisory
         if state.movable_running and "moves" not in state.world.policy.advisory:
-            self._shorten_stays(problem, [state.queue.head(line) for line in lines])
+            self._shorten_stays(problem, heads)
         approved = len(state.queue.get(self._approved or "", ())) - self._unapproved
         for row, line in enumerate(lines):
             if line == self._approved and approved > 0:
@@ -99,7 +100,7 @@ class Asker:
                 problem.classes[row]["renting"] = OWNED_ONLY
             elif self.is_patient(line):
                 problem.classes[row]["renting"] = PATIENT
-                problem.classes[row]["bargain"] = BARGAIN * state.queue.head(line).cost / MICRO
+                problem.classes[row]["bargain"] = BARGAIN * heads[row].cost / MICRO
         if state.world.accounts:
             self._cap_by_budget(problem, specs, counts)
         if (

@@ -4,7 +4,6 @@ import random
 from collections.abc import Collection, Iterable, Iterator
 from dataclasses import replace
 from itertools import islice
-from typing import Any
 
 from hcrs_streams.engine import advice
 from hcrs_streams.engine.asking import Allowances, Asker
@@ -63,7 +62,7 @@ class Rebalancer:
         for _ in range(TRIES if is_due or vacated else 0):
             told, known = _told(round_), len(refused)
             # Between looks, only the room that handovers have left is given away.
-            for plan in self._plans(self._look(told, vacated, refused), effort=1 if is_due else 0.1):
+            for plan in self._plans(replace(self._look(told, vacated, refused), effort=1 if is_due else 0.1)):
                 refused.update(plan.refused)
                 is_promised = not told.isdisjoint(plan.change.scarce)
                 if plan.places and not is_promised and (is_due or not vacated.isdisjoint(plan.change.places)):
@@ -152,10 +151,10 @@ class Rebalancer:
             at_once=not {"moves", "purchases"}.isdisjoint(policy.advisory),
         )
 
-    def _plans(self, brief: Brief, **settings: Any) -> Iterator[Plan]:
+    def _plans(self, brief: Brief) -> Iterator[Plan]:
         """Each is checked when its turn comes, against what the earlier ones have left."""
         if brief.work and brief.most_moved > 0:
-            yield from map(self.planner.plan, rearrange(self.asker.solver, replace(brief, **settings)))
+            yield from map(self.planner.plan, rearrange(self.asker.solver, brief))
 
     # The SLA rule
 
@@ -172,7 +171,7 @@ class Rebalancer:
         now_us = rtt_us(workload.host.family)
         brief = replace(self._brief([workload], self._draw(())), at_once=True, must_leave=True)
         for is_barred in (lambda family: rtt_us(family) >= now_us, lambda family: rtt_us(family) > now_us):
-            for plan in self._plans(brief, is_barred=is_barred):
+            for plan in self._plans(replace(brief, is_barred=is_barred)):
                 if plan.places:
                     if is_approved or workload.allocation not in _told(round_):
                         self._propose(round_, plan, Cause.SLA, is_approved)
@@ -214,6 +213,6 @@ class Rebalancer:
             return
         free = self._admitted(w for w in work if self._may_save(w) and w.host and w.host.state == "ready")
         promised = [host for host in self.state.hosts.values() if f"@{host.serial}" in words]
-        for plan in self._plans(self._brief(list(free), self._draw(promised)), is_approved=True):
+        for plan in self._plans(replace(self._brief(list(free), self._draw(promised)), is_approved=True)):
             if plan.places:
                 self._propose(round_, plan, is_approved=True)

@@ -36,7 +36,7 @@ def is_entangled(world: World, workload: Workload) -> bool:
     spec = workload.spec
     if workload.job and (spec.terms.gang or spec.terms.spread):
         return True
-    return bool(spec.named) and not spec.named.keys().isdisjoint(world.site_resources)
+    return world.uses_site_resource(spec)
 
 
 class ReplicaPlacer:

@@ -107,11 +107,12 @@ class Roster(Holdings):
             self.parking_timers.add(parked.give_up_ms, parked)
 
     def parked_readers(self, dataset: Dataset) -> dict[str, Parked]:
-        specs = ((name, parked.given.event.spec) for name, parked in self.parked.items())
-        near = (name for name, s in specs if s.terms.near and s.terms.near.dataset == dataset.id)
-        return {
-            name: self.parked[name] for name in near if self.parked[name].given.event.tenant == dataset.tenant
-        }
+        def reads(spec: Spec) -> bool:
+            return spec.tenant == dataset.tenant and bool(
+                spec.terms.near and spec.terms.near.dataset == dataset.id
+            )
+
+        return {name: parked for name, parked in self.parked.items() if reads(parked.given.event.spec)}
 
     def _declare(self, given: Input) -> None:
         """Plugins are asked about what is newly parked, and under new tags a dataset's readers may need others."""

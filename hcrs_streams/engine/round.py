@@ -139,9 +139,7 @@ class Round:
             self.renew(workload, workload.expires_ms)
         self.roomier[host.name] = host
         self.freed_tenants.add(tenant)
-        self.retry_all |= bool(
-            workload.spec.named and not workload.spec.named.keys().isdisjoint(self.state.world.site_resources)
-        )
+        self.retry_all |= self.state.world.uses_site_resource(workload.spec)
         self.released.add(workload)
         if workload.replica is not None and workload.spec.terms.spread:
             for ending in ("", URGENT):

@@ -302,7 +302,7 @@ def booking_refusal(world: World, workload: Workload, host: Host) -> Rule | None
 
 def is_unpromisable(world: World, spec: Spec) -> bool:
     """A budget, or a resource that a site shares, may be used up by the time of a reservation."""
-    return bool(world.tenant(spec.tenant).budget) or not spec.named.keys().isdisjoint(world.site_resources)
+    return bool(world.tenant(spec.tenant).budget) or world.uses_site_resource(spec)
 
 
 def keeps_promise(world: World, workload: Workload, host: Host) -> bool:

@@ -134,6 +134,9 @@ class World:
     def region(self, name: str) -> RegionFacts:
         return self.policy.regions.get(name, _NO_FACTS)
 
+    def uses_site_resource(self, spec: Spec) -> bool:
+        return bool(spec.named) and not spec.named.keys().isdisjoint(self.site_resources)
+
     def site_free(self, region: str, name: str) -> int:
         return max(0, self.region(region).named.get(name, 0) - self.site_use[region, name])
 

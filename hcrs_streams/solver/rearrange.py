@@ -201,7 +201,7 @@ class _Setting:
         assert home
         if not checks.is_evictable(workload):
             rates[[family[PURCHASE] == "spot" for family in self.families]] = BARRED
-        if not spec.named.keys().isdisjoint(world.site_resources):
+        if world.uses_site_resource(spec):
             rates[[checks.site_room(world, spec, family[REGION]) == 0 for family in self.families]] = BARRED
         if workload.job and (spread := spec.terms.spread):
             # The search does not count a spread, so a domain needs room for all the replicas in the look.
